@@ -1,0 +1,1 @@
+"""Our kernels and trainer beside their peers: `python -m benchmarks --help`."""

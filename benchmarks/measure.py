@@ -1,0 +1,59 @@
+"""Timing contenders side by side."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+OURS = "ours"
+
+
+@dataclass(frozen=True)
+class Options:
+    device: torch.device
+    quick: bool = False
+    """Only the headline cases."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """One piece of work, as done by us and by each peer."""
+
+    case: str
+    seconds: dict[str, float]
+    """Median time by contender. Names that begin with `OURS` are ours."""
+    work: float | None = None
+    unit: str = ""
+    """`work` per second is reported in this unit, such as TFLOP/s."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """Anything else worth knowing by contender, such as why a peer did not run."""
+
+    def speedup(self, name: str) -> float | None:
+        """How many times faster `name` was than the fastest peer."""
+        peers = [seconds for other, seconds in self.seconds.items() if not other.startswith(OURS)]
+        return min(peers) / self.seconds[name] if peers else None
+
+
+def race(contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 7) -> dict[str, float]:
+    """Median seconds per call. Contenders take turns, so that a change in the machine's load hits all alike."""
+    repeats = {}
+    for name, call in contenders.items():
+        _time(call, 2, device)  # Compiles, tunes and fills the allocator.
+        repeats[name] = max(1, int(0.05 / _time(call, 1, device)))
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            times[name].append(_time(call, repeats[name], device))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def _time(call: Callable[[], object], repeats: int, device: torch.device) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    synchronize()
+    return (time.perf_counter() - start) / repeats

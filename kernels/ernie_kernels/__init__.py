@@ -1,0 +1,1 @@
+"""FlashMask attention, routed experts and fused layers as PyTorch ops: Triton on a GPU, C++ on a CPU."""

@@ -1,0 +1,1 @@
+"""Attention under a column mask."""

@@ -1,0 +1,40 @@
+"""Which implementation an op runs: Triton on a GPU, C++ on a CPU."""
+
+import functools
+import importlib
+import os
+from types import ModuleType
+
+import torch
+
+
+def uses_triton(device: torch.device) -> bool:
+    """True on a GPU, and on a CPU under Triton's interpreter (`TRITON_INTERPRET=1`)."""
+    return device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def capability(device: torch.device) -> int:
+    """The card's compute capability, such as 90 for an H100. The interpreter takes that card's paths."""
+    if device.type != "cuda":
+        return 90
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+@functools.cache
+def instruction_set() -> str:
+    """The best build of the CPU kernels for this processor. Like PyTorch's, it obeys `ATEN_CPU_CAPABILITY`."""
+    level = torch.backends.cpu.get_cpu_capability()
+    if level == "AVX512" and _build("baseline").cpu_has_avx512_bf16():
+        return "avx512"
+    return "avx2" if level in ("AVX2", "AVX512") else "baseline"
+
+
+def native() -> ModuleType:
+    """The C++ kernels."""
+    return _build(instruction_set())
+
+
+@functools.cache
+def _build(name: str) -> ModuleType:
+    return importlib.import_module(f"ernie_kernels._cpu_{name}")

@@ -1,0 +1,1 @@
+"""Layers that take one pass over memory."""

@@ -1,0 +1,1 @@
+"""Train ultra-sparse mixtures of experts in the manner of ERNIE 5.0."""

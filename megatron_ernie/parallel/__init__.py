@@ -1,0 +1,1 @@
+"""The ranks of a job, and how parameters and gradients lie on them."""

@@ -1,0 +1,1 @@
+"""Documents laid out as packed batches: positions, mask and targets."""

@@ -1,0 +1,1 @@
+"""Tokenizers: training, storing and running them."""

@@ -1,0 +1,1 @@
+"""The trainer and what surrounds it: schedules, the run folder and metrics."""
