@@ -1,8 +1,19 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+
+from ernie_kernels import backend
+from tests.support.interpreter import has_triton, import_triton, mend
+
+pytest.register_assert_rewrite("tests.support.compiler", "tests.support.ops")
+
+BUILDS = ("baseline", "avx2", "avx512")
+CAN_INTERPRET = has_triton() and not torch.cuda.is_available()
+if CAN_INTERPRET:
+    import_triton()
 
 
 def pytest_collection_modifyitems(items):
@@ -25,3 +36,40 @@ def private_cache(tmp_path_factory):
     """Keeps the tests' indexes out of the user's cache folder."""
     os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    """Ops on CPU tensors run their Triton kernels. Import a module of such kernels only under this fixture."""
+    if not CAN_INTERPRET:
+        pytest.skip("the interpreter needs Triton, and stands in only where there is no GPU")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    mend()
+    with np.errstate(all="ignore"):
+        yield
+
+
+@pytest.fixture(params=["native", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test through the C++ kernels, Triton's interpreter and a GPU."""
+    if request.param == "interpreter":
+        request.getfixturevalue("interpreter")
+    return torch.device("cuda" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture(params=BUILDS)
+def cpu_build(request, monkeypatch):
+    """Runs a test through each build of the C++ kernels."""
+    if BUILDS.index(request.param) > BUILDS.index(backend.instruction_set()):
+        pytest.skip(f"this processor lacks {request.param}")
+    monkeypatch.setattr(backend, "instruction_set", lambda: request.param)
+    return request.param
+
+
+@pytest.fixture
+def nan_memory():
+    """`torch.empty` and its kin give NaN (or the largest integer), so that whatever is left unwritten shows."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")
+    yield
+    torch.set_deterministic_debug_mode(before)
