@@ -1,0 +1,102 @@
+"""Byte-level BPE over UTF-16BE. Splitting, merging and dropout are in csrc/data/bpe.cpp."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, Field, ValidationError
+
+from megatron_ernie._native import BpeEncoder
+from megatron_ernie.errors import UserError
+
+FILE_NAME = "bpe.json"
+BYTES = 256
+FIRST_MERGE = BYTES + 2
+
+Merge = tuple[int, int]
+
+
+class _Stored(BaseModel):
+    """The saved file. The version also stands for the rules that split text into pieces."""
+
+    version: Literal[1]
+    dropout: float = Field(ge=0, lt=1)
+    merges: list[Merge]
+
+
+def utf16(text: str) -> bytes:
+    """The bytes that are tokenized. A lone surrogate passes as it is, and decodes to U+FFFD."""
+    return text.encode("utf-16-be", "surrogatepass")
+
+
+def checked_ids(ids: Sequence[int] | np.ndarray, vocab_size: int) -> list[int]:
+    """`ids` as a list, once all are known to be in the vocabulary."""
+    listed = np.asarray(ids).tolist()
+    for token in listed:
+        if not 0 <= token < vocab_size:
+            raise UserError(
+                f"Token id {token} is not among this tokenizer's {vocab_size}. Use the one that made the ids."
+            )
+    return listed
+
+
+class BpeTokenizer:
+    """A `TextTokenizer` whose ids are the 256 bytes, start, end, and then one for each merge.
+
+    A merge joins the two bytes of a code unit, or two earlier merges. So only a bare byte has an odd length.
+    """
+
+    start_id = BYTES
+    end_id = BYTES + 1
+
+    def __init__(self, merges: Sequence[Merge], dropout: float = 0.0) -> None:
+        self.merges = list(merges)
+        self.dropout = float(dropout)
+        self.vocab_size = FIRST_MERGE + len(merges)
+        self.fingerprint = hashlib.sha256(self._serialize()).hexdigest()
+        self._encoder = BpeEncoder(self.merges)
+        self.tokens = [bytes([byte]) for byte in range(BYTES)] + [b"", b""]
+        for left, right in merges:
+            self.tokens.append(self.tokens[left] + self.tokens[right])
+
+    def __reduce__(self) -> tuple[type[Self], tuple[list[Merge], float]]:
+        return type(self), (self.merges, self.dropout)
+
+    @classmethod
+    def load(cls, file: Path, dropout: float | None = None) -> Self:
+        """Read what `save` wrote. A `dropout` replaces the stored one."""
+        remedy = "Restore it from a copy, or upgrade if a newer megatron-ernie wrote it."
+        try:
+            stored = _Stored.model_validate_json(file.read_bytes())
+            return cls(stored.merges, stored.dropout if dropout is None else dropout)
+        except ValidationError as error:
+            first = error.errors()[0]
+            reason = ": ".join([*map(str, first["loc"][:1]), first["msg"]])
+            raise UserError(f"Cannot read the tokenizer {file} ({reason}). {remedy}") from error
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot read the tokenizer {file} ({error}). {remedy}") from error
+
+    def save(self, folder: str | Path) -> None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        Path(folder, FILE_NAME).write_bytes(self._serialize())
+
+    def encode(self, texts: Sequence[str], seeds: Sequence[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
+        encoded = [utf16(text) for text in texts]
+        if seeds is None:
+            return self._encoder.encode(encoded, [0] * len(encoded), 0.0)
+        return self._encoder.encode(encoded, seeds, self.dropout)
+
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
+        data = bytearray()
+        for token in checked_ids(ids, self.vocab_size):
+            # Only a bare byte can finish a code unit, so any other token brings the bytes back in step.
+            if len(data) % 2 and token >= BYTES:
+                data[-1:] = utf16("\N{REPLACEMENT CHARACTER}")
+            data += self.tokens[token]
+        return data.decode("utf-16-be", "replace")
+
+    def _serialize(self) -> bytes:
+        return json.dumps({"version": 1, "dropout": self.dropout, "merges": self.merges}).encode()

@@ -1,0 +1,155 @@
+"""Hugging Face tokenizers, run by `tokenizers` from their JSON files alone. No code of theirs is executed."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+
+from megatron_ernie.errors import UserError
+from megatron_ernie.tokenizers import bpe
+
+_DEFINITION = "tokenizer.json"
+# In order of authority on the start and end tokens.
+_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+
+
+class HuggingFaceTokenizer:
+    """A `TextTokenizer` from the text of a tokenizer.json. It has no dropout, so seeds change nothing."""
+
+    dropout = 0.0
+
+    def __init__(self, definition: str, start_id: int, end_id: int) -> None:
+        self.start_id, self.end_id = start_id, end_id
+        self.fingerprint = hashlib.sha256(f"{start_id} {end_id} {definition}".encode()).hexdigest()
+        self._definition = definition
+        self._tokenizer = Tokenizer.from_str(definition)
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        if isinstance(self._tokenizer.model, models.BPE):
+            self._tokenizer.model.dropout = None
+        _keep_special_spellings_as_text(self._tokenizer, {start_id, end_id})
+        # Ids may have gaps, so counting the tokens is not enough.
+        self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str, int, int]]:
+        return type(self), (self._definition, self.start_id, self.end_id)
+
+    @classmethod
+    def load(cls, name_or_path: str, start_token: str | None = None, end_token: str | None = None) -> Self:
+        """Read a hub repository, a folder or a tokenizer.json. Tokens not given are looked up in the configs there."""
+        file = _locate(name_or_path)
+        try:
+            definition = file.read_text(encoding="utf-8")
+            tokenizer = Tokenizer.from_buffer(definition.encode())
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"Cannot read {file} as a tokenizer ({error}). Name a {_DEFINITION} or its folder."
+            ) from error
+        configs = [_read_config(file.with_name(name)) for name in _CONFIGS if file.with_name(name).is_file()]
+        start = _configured("bos_token", configs) if start_token is None else start_token
+        end = _configured("eos_token", configs) if end_token is None else end_token
+        return cls(
+            definition,
+            _token_id(tokenizer, start, "start", name_or_path),
+            _token_id(tokenizer, end, "end", name_or_path),
+        )
+
+    def save(self, folder: str | Path) -> None:
+        spell = self._tokenizer.id_to_token
+        config = {"bos_token": spell(self.start_id), "eos_token": spell(self.end_id)}
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        Path(folder, _CONFIGS[0]).write_bytes(json.dumps(config).encode())
+        Path(folder, _DEFINITION).write_bytes(self._definition.encode())
+
+    def encode(self, texts: Sequence[str], seeds: Sequence[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
+        # `tokenizers` refuses lone surrogates, which JSON can spell.
+        mended = [bpe.utf16(text).decode("utf-16-be", "replace") for text in texts]
+        encodings = self._tokenizer.encode_batch_fast(mended, add_special_tokens=False)
+        lengths = np.array([len(encoding) for encoding in encodings], np.int64)
+        return np.fromiter(itertools.chain.from_iterable(encoding.ids for encoding in encodings), np.int32), lengths
+
+    def decode(self, ids: Sequence[int] | np.ndarray) -> str:
+        return self._tokenizer.decode(bpe.checked_ids(ids, self.vocab_size), skip_special_tokens=True)
+
+
+def _keep_special_spellings_as_text(tokenizer: Tokenizer, boundaries: set[int]) -> None:
+    """Stop a document that quotes a special token, such as `</s>`, from yielding that token."""
+    added = tokenizer.get_added_tokens_decoder()
+    special = {token: entry.content for token, entry in added.items() if entry.special or token in boundaries}
+    tokenizer.add_special_tokens(list(special.values()))
+    tokenizer.encode_special_tokens = True
+    # A Unigram model also lists them among its ordinary pieces. A cut after the first character hides them from it.
+    reachable = [
+        text for token, text in special.items() if token in tokenizer.encode(text, add_special_tokens=False).ids
+    ]
+    if reachable:
+        pattern = "|".join(f"{_literal(text[0])}(?={_literal(text[1:])})" for text in reachable)
+        cut = pre_tokenizers.Split(Regex(pattern), "merged_with_previous")
+        before = tokenizer.pre_tokenizer
+        tokenizer.pre_tokenizer = cut if before is None else pre_tokenizers.Sequence([before, cut])
+
+
+def _literal(text: str) -> str:
+    return "".join(f"\\x{{{ord(character):x}}}" for character in text)
+
+
+def _locate(name_or_path: str) -> Path:
+    """The tokenizer.json on this machine, with its configs beside it."""
+    path = Path(name_or_path).expanduser()
+    if path.is_file():
+        return path
+    if not path.is_dir():
+        return _download(name_or_path)
+    if not (path / _DEFINITION).is_file():
+        raise UserError(f"{path} holds neither {bpe.FILE_NAME} nor {_DEFINITION}. Name a folder that holds one.")
+    return path / _DEFINITION
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        file = Path(hf_hub_download(name, _DEFINITION))
+    except (OSError, errors.HFValidationError, errors.EntryNotFoundError) as error:
+        raise UserError(
+            f"The tokenizer {name} is not a file or folder, and the Hugging Face hub gave no {_DEFINITION} for it "
+            f"({type(error).__name__}). Check the name, the network and, for a gated model, HF_TOKEN."
+        ) from error
+    for config in _CONFIGS:
+        with contextlib.suppress(errors.EntryNotFoundError):  # Each is optional.
+            hf_hub_download(name, config, revision=file.parent.name)
+    return file
+
+
+def _read_config(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot read {file} as a JSON object ({error}). Mend or remove it.") from error
+
+
+def _configured(key: str, configs: list[dict[str, Any]]) -> str | int | None:
+    """The first spelling or id that `configs` give for the token `key`."""
+    for config, field in itertools.product(configs, (key, f"{key}_id")):
+        match config.get(field):
+            case (str() | int() as token) | {"content": str() as token} | [int() as token, *_]:
+                return token
+    return None
+
+
+def _token_id(tokenizer: Tokenizer, token: str | int | None, role: str, name: str) -> int:
+    vocabulary = tokenizer.get_vocab()
+    if token in vocabulary:
+        return vocabulary[token]
+    if isinstance(token, int) and token in vocabulary.values():
+        return token
+    problem = f"names no {role} token" if token is None else f"does not have the {role} token {token!r}"
+    special = [entry.content for entry in tokenizer.get_added_tokens_decoder().values() if entry.special]
+    examples = f", such as {', '.join(special[:5])}" if special else ""
+    raise UserError(f"The tokenizer {name} {problem}. Set tokenizers.text.{role}_token to one of its tokens{examples}.")

@@ -1,0 +1,58 @@
+"""The `tokenizers` section of the config."""
+
+from typing import Any, Self
+
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+
+from megatron_ernie.settings import Settings
+
+_ONLY_TO_TRAIN = frozenset({"vocab_size", "sample_characters", "phrase_length"})
+_ONLY_TO_LOAD = frozenset({"start_token", "end_token"})
+
+
+class TextTokenizerSettings(Settings):
+    """Where to find a text tokenizer, or how to train one. A bare string means `path`."""
+
+    path: str | None = Field(None, min_length=1)
+    """A saved tokenizer, or one of Hugging Face's: a hub name, a folder or a tokenizer.json. Unset, one is trained."""
+    vocab_size: int = Field(32_768, ge=258, le=2**20)
+    """Tokens to train, counting 256 bytes and the start and end tokens. A small corpus may give fewer."""
+    sample_characters: int = Field(30_000_000, ge=1)
+    """The most text to train on."""
+    phrase_length: int | None = Field(4, ge=2)
+    """Chinese phrases this long or longer become tokens only if they are one word. Null turns the filter off."""
+    dropout: float | None = Field(None, ge=0, lt=1)
+    """The chance to skip a merge in training text. Unset, a new tokenizer has 0.05 and a saved one its own."""
+    start_token: str | None = None
+    """The token before each document, for a Hugging Face tokenizer whose files name none or the wrong one."""
+    end_token: str | None = None
+    """The token after each document, likewise."""
+
+    @property
+    def _inapplicable(self) -> frozenset[str]:
+        return _ONLY_TO_LOAD if self.path is None else _ONLY_TO_TRAIN
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_bare_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _refuse_inapplicable(self) -> Self:
+        keys = " and ".join(sorted(self._inapplicable & self.model_fields_set))
+        if keys and self.path is None:
+            raise ValueError(f"only a Hugging Face tokenizer takes {keys}. Name one in `path`, or remove {keys}.")
+        if keys:
+            raise ValueError(f"{self.path} is already trained, so {keys} cannot apply. Remove {keys}, or `path`.")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _omit_inapplicable(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        # Otherwise a written config would be refused when it is read back.
+        return {key: value for key, value in serialize(self).items() if key not in self._inapplicable}
+
+
+class TokenizerSettings(Settings):
+    """One tokenizer for each modality."""
+
+    text: TextTokenizerSettings = TextTokenizerSettings()
