@@ -1,0 +1,54 @@
+"""The `data` section of the config."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from megatron_ernie.settings import Settings
+
+
+class SourceSettings(Settings):
+    """One entry of `data.train` or `data.valid`. A bare path stands for an entry without a weight."""
+
+    path: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
+    """A file, folder, glob or Megatron prefix."""
+    weight: Annotated[float, Field(gt=0)] | None = None
+    """Its share of the trained positions, relative to the other weights."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        entry = value if isinstance(value, dict) else {"path": value}
+        return {key: str(item) if isinstance(item, Path) else item for key, item in entry.items()}
+
+
+class DataSettings(Settings):
+    train: Annotated[tuple[SourceSettings, ...], Field(min_length=1)]
+    """A file, folder, glob or Megatron prefix, or a list of them. Without weights, each counts by its size."""
+    valid: tuple[SourceSettings, ...] = ()
+    """Validation data, in the same forms."""
+    valid_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """In place of `valid`: the share of the documents in `train` to hold out for validation."""
+    text_key: Annotated[str, Field(min_length=1)] = "text"
+    """The JSON key or Parquet column that holds a document's text."""
+    dropout_variants: Annotated[int, Field(ge=1, le=64)] = 4
+    """How many tokenizations of the training text to store when the tokenizer has dropout. Epochs take turns."""
+    cache_dir: Path | None = None
+    """Where indexes are kept. The default is megatron-ernie/data under $XDG_CACHE_HOME or ~/.cache."""
+
+    @field_validator("train", "valid", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        if value is None:
+            return ()
+        return value if isinstance(value, list | tuple) else (value,)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.valid and self.valid_fraction:
+            raise ValueError("data.valid and data.valid_fraction are both set. Keep one of them.")
+        bare = [source.path for source in self.train if source.weight is None]
+        if 0 < len(bare) < len(self.train):
+            raise ValueError(f"{bare[0]} has no weight in data.train. Give a weight to every entry, or to none.")
+        return self

@@ -1,0 +1,56 @@
+"""Tokenized documents on disk.
+
+A shard is a flat file of token ids and a table of int64 pairs, one for each document: the position at which it starts
+among the shard's positions, and the index of its first token. A last row holds the total. A document of n tokens takes
+n + 1 positions, since its end is a target too.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    tokens: Path
+    dtype: str
+    table: Path
+    positions: int
+
+
+# Each map holds a file open, and a Mac allows a process only 256.
+@lru_cache(maxsize=32)
+def open_shard(shard: Shard) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Maps the token ids, and the table's two columns."""
+    table = np.asarray(np.memmap(shard.table, "<i8", mode="r")).reshape(-1, 2)
+    return np.asarray(np.memmap(shard.tokens, shard.dtype, mode="r")), table[:, 0], table[:, 1]
+
+
+class ShardWriter:
+    """Writes the shard `name` in `folder`, a few documents at a time."""
+
+    def __init__(self, folder: Path, name: str, dtype: str) -> None:
+        self.name, self.dtype, self.positions = name, dtype, 0
+        self._tokens, self._table, self._written = folder / f"{name}.tokens", folder / f"{name}.table", 0
+
+    def add_tokens(self, ids: np.ndarray, lengths: np.ndarray) -> None:
+        """Adds documents of `lengths`, whose ids lie end to end in `ids`."""
+        self.add_rows(self._written + lengths.cumsum() - lengths, lengths)
+        _append(self._tokens, ids.astype(self.dtype))
+        self._written += len(ids)
+
+    def add_rows(self, starts: np.ndarray, lengths: np.ndarray) -> None:
+        """Adds documents whose ids are already in a file."""
+        sizes = lengths + 1
+        _append(self._table, np.stack([self.positions + sizes.cumsum() - sizes, starts], axis=1, dtype="<i8"))
+        self.positions += int(sizes.sum())
+
+    def finish(self) -> None:
+        _append(self._table, np.array([self.positions, 0], "<i8"))
+
+
+def _append(path: Path, values: np.ndarray) -> None:
+    with path.open("ab") as file:
+        file.write(values.tobytes())
