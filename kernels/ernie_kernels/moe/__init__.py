@@ -1,1 +1,1 @@
-"""Routing and dropless experts."""
+"""The router and the dropless routed experts."""

@@ -1,0 +1,238 @@
+// The experts' grouped matrix products. FP8 operands are dequantised, which is exact, and multiplied as bf16.
+#include "gemm.h"
+#include "moe_rows.h"
+#include "parallel.h"
+
+namespace ernie {
+namespace {
+
+// A task takes this many rows, which stay in the L2 cache. It is a multiple of kBlock, as 128x1 scales need.
+constexpr int64_t kChunk = 256;
+
+template <class Body>
+void with_factor_type(const Operand& operand, Body&& body) {
+  if (operand.second || operand.first.holds<BFloat16>()) return body.template operator()<Factor<BFloat16>>();
+  body.template operator()<float>();
+}
+
+// One side of a product: rows of `length` elements, stored either in the layout's order or once per token.
+struct Side {
+  Rows rows;
+  int64_t length;
+  bool by_token;
+
+  Side(const Operand& operand, bool tokens)
+      : rows(operand), length(rows.width * (operand.first.sizes.size() == 3 ? 2 : 1)), by_token(tokens) {}
+
+  // Columns [first, first + columns) of the layout's rows [begin, begin + count), side by side.
+  template <class F>
+  F* gather(const Layout& layout, int64_t begin, int64_t count, int64_t first, int64_t columns, Buffer<F>& buffer) const {
+    F* target = buffer.reserve(kChunk * columns);
+    for (int64_t i = 0; i < count; ++i) {
+      rows.read((by_token ? layout.token(begin + i) : begin + i) * length + first, columns, target + i * columns);
+    }
+    return target;
+  }
+};
+
+// Weights [experts, columns, depth], contiguous along either of the last two axes.
+class Weights {
+ public:
+  const int64_t columns, depth;
+
+  Weights(const Operand& operand, int64_t column_part, int64_t depth_part)
+      : columns(operand.first.sizes[1]), depth(operand.first.sizes[2]), operand_(operand),
+        column_blocks_{column_part}, depth_blocks_{depth_part} {}
+
+  template <class F>
+  void pack(int64_t expert, Right<F>& right, Buffer<F>& buffer) const {
+    const Tensor& values = operand_.first;
+    auto set = [&](const auto* matrix) {
+      if (values.strides[2] == 1) return void(right.set_transposed(matrix, depth, columns, values.strides[1]));
+      right.set(matrix, depth, columns, values.strides[2]);
+    };
+    if (operand_.second) return set(dequantize(expert, buffer.reserve(columns * depth)));
+    with_float_type(values, [&]<class T> {
+      if constexpr (std::is_same_v<F, float> || std::is_same_v<F, T>) set(values.data<T>() + expert * columns * depth);
+    });
+  }
+
+ private:
+  template <class F>
+  const F* dequantize(int64_t expert, F* target) const {
+    const Fp8* codes = operand_.first.data<Fp8>() + expert * columns * depth;
+    const Tensor& scales = *operand_.second;
+    for (int64_t top = 0; top < columns; top += column_blocks_.rest(top)) {
+      for (int64_t left = 0; left < depth; left += depth_blocks_.rest(left)) {
+        const float scale = scales.data<float>()[expert * scales.strides[0] + column_blocks_.index(top) * scales.strides[1] +
+                                                 depth_blocks_.index(left) * scales.strides[2]];
+        const int64_t bottom = top + column_blocks_.rest(top), count = depth_blocks_.rest(left);
+        for (int64_t at = top * depth + left; at < bottom * depth; at += depth) {
+          fp8::dequantize(codes + at, scale, target + at, count);
+        }
+      }
+    }
+    return target;
+  }
+
+  const Operand& operand_;
+  fp8::Blocks column_blocks_, depth_blocks_;
+};
+
+// Calls `finish(row, sums, spare)` for each row of the layout with its product with its expert's weights, whose
+// columns come in parts of `column_part`. `sums` may be overwritten; `spare` has room for twice as many floats.
+template <class Finish>
+void for_each_product(const Operand& rows, bool by_token, const Operand& matrices, int64_t column_part,
+                      const Layout& layout, Finish finish) {
+  const Side side(rows, by_token);
+  const Weights weights(matrices, column_part, side.rows.width);
+  std::vector<std::pair<int64_t, int64_t>> tasks;
+  for (int64_t expert = 0; expert < layout.experts; ++expert) {
+    for (int64_t row = layout.offsets[expert]; row < layout.offsets[expert + 1]; row += kChunk) {
+      tasks.emplace_back(expert, row);
+    }
+  }
+  with_factor_type(rows, [&]<class F> {
+    struct Scratch {
+      int64_t packed_expert = -1;
+      Left<F> left;
+      Right<F> right;
+      Buffer<F> gathered, dequantized;
+      Buffer<float> sums;
+    };
+    const int64_t columns = weights.columns, depth = weights.depth;
+    parallel_for<Scratch>(tasks.size(), [&](int64_t task, Scratch& scratch) {
+      const auto [expert, begin] = tasks[task];
+      const int64_t count = std::min(kChunk, layout.offsets[expert + 1] - begin);
+      if (std::exchange(scratch.packed_expert, expert) != expert) weights.pack(expert, scratch.right, scratch.dequantized);
+      scratch.left.set(side.gather(layout, begin, count, 0, depth, scratch.gathered), count, depth, depth);
+      float* sums = scratch.sums.reserve((kChunk + 2) * columns);
+      multiply(scratch.left, scratch.right, assign_to(sums, columns));
+      for (int64_t i = 0; i < count; ++i) finish(begin + i, sums + i * columns, sums + kChunk * columns);
+    });
+  });
+}
+
+void project_up(const Operand& inputs, const Operand& gate_up, const Tensor& routing_weights,
+                const LayoutTensors& tensors, const std::optional<Operand>& hidden_out, const Operand& activations_out) {
+  const Layout layout(tensors);
+  const Rows activations(activations_out);
+  const std::optional<Rows> hidden(hidden_out);
+  const float* routing = routing_weights.data<float>();
+  const int64_t width = activations.width;
+  for_each_product(inputs, true, gate_up, width, layout, [&](int64_t row, float* sums, float*) {
+    if (hidden) hidden->write(row * 2 * width, 2 * width, sums);
+    const float weight = routing[layout.slots[row]];
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Vec gate = load(sums + i, width - i), up = load(sums + width + i, width - i);
+      store(sums + i, gate * sigmoid(gate) * up * weight, width - i);
+    }
+    activations.write(row * width, width, sums);
+  });
+}
+
+void project(const Operand& rows, const Operand& weights, const LayoutTensors& tensors, const Tensor& result) {
+  const Rows target(result);
+  for_each_product(rows, false, weights, target.width, Layout(tensors),
+                   [&](int64_t row, float* sums, float*) { target.write(row * target.width, target.width, sums); });
+}
+
+void project_back(const Operand& grads, const Operand& down, const Operand& hidden_in, const Tensor& routing_weights,
+                  const LayoutTensors& tensors, const Operand& grad_hidden_out, const Operand& activations_out,
+                  const Tensor& grad_routing_out) {
+  const Layout layout(tensors);
+  const Rows hidden(hidden_in), grad_hidden(grad_hidden_out), activations(activations_out);
+  const float* routing = routing_weights.data<float>();
+  float* grad_routing = grad_routing_out.data<float>();
+  const int64_t width = hidden.width;
+  for_each_product(grads, true, down, width, layout, [&](int64_t row, float* sums, float* halves) {
+    hidden.read(row * 2 * width, 2 * width, halves);
+    const float weight = routing[layout.slots[row]];
+    Vec grad_weight{};
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const int64_t count = width - i;
+      const Vec gate = load(halves + i, count), up = load(halves + width + i, count), grad = load(sums + i, count);
+      const Vec open = sigmoid(gate), silu = gate * open;
+      grad_weight += grad * (silu * up);
+      store(halves + i, grad * weight * up * (open + silu * (1.0f - open)), count);
+      store(halves + width + i, grad * weight * silu, count);
+      store(sums + i, silu * up * weight, count);
+    }
+    grad_routing[layout.slots[row]] = reduce_sum(grad_weight);
+    grad_hidden.write(row * 2 * width, 2 * width, halves);
+    activations.write(row * width, width, sums);
+  });
+}
+
+// Rounds values [rows, columns] to FP8 with a scale for each 128x1 block.
+template <class F>
+void round_columns(F* values, int64_t rows, int64_t columns) {
+  for (int64_t top = 0; top < rows; top += kBlock) {
+    const int64_t end = std::min(rows, top + kBlock) * columns;
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      const int64_t begin = top * columns + column, count = columns - column;
+      Vec largest{};
+      for (int64_t at = begin; at < end; at += columns) largest = fp8::larger_magnitude(largest, load(values + at, count));
+      const Vec scale = fp8::scale_for(largest), inverse = 1.0f / scale;
+      for (int64_t at = begin; at < end; at += columns) {
+        store(values + at, fp8::round(load(values + at, count) * inverse) * scale, count);
+      }
+    }
+  }
+}
+
+// result[expert] is, or is increased by, left^T right over that expert's rows. A task owns a square of it.
+template <class F>
+void weight_gradient(const Side& left, const Side& right, const Layout& layout, const Tensor& result, bool accumulate) {
+  struct Scratch {
+    Left<F> left;
+    Right<F> right;
+    Buffer<F> gathered;
+    Buffer<float> sums;
+  };
+  const Rows target(result);
+  float* totals = accumulate ? result.data<float>() : nullptr;
+  const int64_t across = ceil_div(right.length, kChunk), squares = ceil_div(left.length, kChunk) * across;
+  parallel_for<Scratch>(layout.experts * squares, [&](int64_t task, Scratch& scratch) {
+    const int64_t expert = task / squares, top = task % squares / across * kChunk, first = task % across * kChunk;
+    const int64_t height = std::min(kChunk, left.length - top), width = std::min(kChunk, right.length - first);
+    const int64_t corner = (expert * left.length + top) * right.length + first;
+    float* sums = accumulate ? totals + corner : scratch.sums.reserve(height * width);
+    if (!accumulate) std::fill_n(sums, height * width, 0.0f);
+    for (int64_t begin = layout.offsets[expert]; begin < layout.offsets[expert + 1]; begin += kChunk) {
+      const int64_t count = std::min(kChunk, layout.offsets[expert + 1] - begin);
+      auto gather = [&](const Side& side, int64_t column, int64_t columns) {
+        F* values = side.gather(layout, begin, count, column, columns, scratch.gathered);
+        if (side.rows.is_fp8()) round_columns(values, count, columns);
+        return values;
+      };
+      scratch.left.set_transposed(gather(left, top, height), height, count, height);
+      scratch.right.set(gather(right, first, width), count, width, width);
+      multiply(scratch.left, scratch.right, add_to(sums, accumulate ? right.length : width));
+    }
+    if (accumulate) return;
+    for (int64_t row = 0; row < height; ++row) target.write(corner + row * right.length, width, sums + row * width);
+  });
+}
+
+void weight_gradients(const Operand& inputs, const Operand& grads, const Operand& grad_hidden,
+                      const Operand& activations, const LayoutTensors& tensors,
+                      const std::optional<Tensor>& grad_gate_up, const std::optional<Tensor>& grad_down,
+                      bool accumulate) {
+  const Layout layout(tensors);
+  with_factor_type(inputs, [&]<class F> {
+    if (grad_gate_up) weight_gradient<F>(Side(grad_hidden, false), Side(inputs, true), layout, *grad_gate_up, accumulate);
+    if (grad_down) weight_gradient<F>(Side(grads, true), Side(activations, false), layout, *grad_down, accumulate);
+  });
+}
+
+}  // namespace
+
+void bind_moe_products(pybind11::module_& module) {
+  bind_kernel(module, "project_up", &project_up);
+  bind_kernel(module, "project", &project);
+  bind_kernel(module, "project_back", &project_back);
+  bind_kernel(module, "weight_gradients", &weight_gradients);
+}
+
+}  // namespace ernie

@@ -1,0 +1,143 @@
+"""Blockwise casts to FP8 (E4M3).
+
+A block's scale is the least power of two, from 2^-100 up, that brings its largest magnitude to 448 or under. So a
+value times its scale is exact in bf16. A block that holds an infinity or a NaN has a NaN scale.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ernie_kernels import backend
+from ernie_kernels.moe.operands import BLOCK, FP8, Operand, check_devices, check_float, count_blocks, kernels_for
+
+
+class QuantizedExperts(NamedTuple):
+    """The experts' weights in FP8. Tensor cores read FP8 along one axis only, so backward has its own copy."""
+
+    gate_up: Tensor
+    gate_up_scales: Tensor
+    gate_up_transposed: Tensor
+    down: Tensor
+    down_scales: Tensor
+    down_transposed: Tensor
+
+
+def quantize_experts(w_gate_up: Tensor, w_down: Tensor) -> QuantizedExperts:
+    """Cast w_gate_up [E, 2n, d] and w_down [E, d, n] in blocks of 128x128, for `moe_experts(quantized=...)`.
+
+    The result is a copy without gradients: make a new one whenever the weights change.
+    """
+    check_weights(w_gate_up, w_down)
+    return QuantizedExperts(*_quantize_weights(w_gate_up.detach(), 2), *_quantize_weights(w_down.detach(), 1))
+
+
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Cast x [..., d] in blocks of 1x128: FP8 values [..., d] and fp32 scales [..., ceil(d / 128)], no gradients."""
+    check_float("x", x.dtype)
+    if x.ndim == 0 or x.shape[-1] == 0:
+        raise ValueError(f"x must be [..., d] with d of at least 1, not {list(x.shape)}.")
+    return _quantize_rows(x.detach())
+
+
+def dequantize_rows(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """What the result of `quantize_rows` stands for, as `dtype` [..., d]."""
+    if values.dtype != FP8 or scales.dtype != torch.float32:
+        raise ValueError(f"values and scales must be {FP8} and torch.float32, not {values.dtype} and {scales.dtype}.")
+    if (
+        values.ndim == 0
+        or values.shape[-1] == 0
+        or scales.shape != (*values.shape[:-1], count_blocks(values.shape[-1]))
+    ):
+        raise ValueError(
+            f"values {list(values.shape)} and scales {list(scales.shape)} must be [..., d] and [..., ceil(d / {BLOCK})]."
+        )
+    check_float("dtype", dtype)
+    check_devices(values=values, scales=scales)
+    return _dequantize_rows(values.detach(), scales.detach(), dtype)
+
+
+def check_weights(w_gate_up: Tensor, w_down: Tensor) -> None:
+    check_float("w_gate_up", w_gate_up.dtype)
+    check_float("w_down", w_down.dtype)
+    check_devices(w_gate_up=w_gate_up, w_down=w_down)
+    if w_down.ndim != 3 or w_gate_up.shape != (w_down.shape[0], 2 * w_down.shape[2], w_down.shape[1]):
+        raise ValueError(
+            f"w_gate_up {list(w_gate_up.shape)} and w_down {list(w_down.shape)} must be [E, 2n, d] and [E, d, n]."
+        )
+    if w_down.numel() == 0 or w_gate_up.shape[1] * w_gate_up.shape[2] >= 2**31:
+        raise ValueError(f"w_gate_up is {list(w_gate_up.shape)}. No size may be 0, and 2n * d must be under 2^31.")
+
+
+def check_quantized(quantized: QuantizedExperts, w_gate_up: Tensor, w_down: Tensor) -> None:
+    expected = (*_weight_shapes(w_gate_up, 2), *_weight_shapes(w_down, 1))
+    for tensor, shape, dtype in zip(quantized, expected, (FP8, torch.float32, FP8) * 2, strict=True):
+        if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, w_down.device) or not tensor.is_contiguous():
+            raise ValueError("quantized does not fit these weights. Pass quantize_experts(w_gate_up, w_down).")
+
+
+def check_card(device: torch.device) -> None:
+    if backend.uses_triton(device) and (capability := backend.capability(device)) < 89:
+        raise ValueError(f"FP8 needs a GPU of sm_89 or newer (Ada, Hopper), and this one is sm_{capability}. Use bf16.")
+
+
+def as_operand(rows: Tensor, fp8: bool) -> Operand:
+    """`rows` [..., d] as the products read them."""
+    if not fp8:
+        return Operand(rows.contiguous())
+    check_card(rows.device)
+    result = Operand.empty(rows, tuple(rows.shape), fp8)
+    with kernels_for(rows) as kernels:
+        kernels.convert_rows(Operand(rows.contiguous()), result)
+    return result
+
+
+@torch.library.custom_op("ernie::quantize_rows", mutates_args=())
+def _quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    values, scales = as_operand(x, fp8=True).tensors()
+    return values, scales
+
+
+@_quantize_rows.register_fake
+def _(x: Tensor) -> tuple[Tensor, ...]:
+    return tuple(Operand.empty(x, tuple(x.shape), fp8=True).tensors())
+
+
+@torch.library.custom_op("ernie::dequantize_rows", mutates_args=())
+def _dequantize_rows(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    check_card(values.device)
+    result = values.new_empty(values.shape, dtype=dtype)
+    with kernels_for(values) as kernels:
+        kernels.convert_rows(Operand(values.contiguous(), scales.contiguous()), Operand(result))
+    return result
+
+
+@_dequantize_rows.register_fake
+def _(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return values.new_empty(values.shape, dtype=dtype)
+
+
+@torch.library.custom_op("ernie::quantize_weights", mutates_args=())
+def _quantize_weights(weights: Tensor, parts: int) -> tuple[Tensor, Tensor, Tensor]:
+    check_card(weights.device)
+    results = _empty_weights(weights, parts)
+    with kernels_for(weights) as kernels:
+        kernels.quantize_weights(weights.contiguous(), parts, *results)
+    return results
+
+
+@_quantize_weights.register_fake
+def _empty_weights(weights: Tensor, parts: int) -> tuple[Tensor, Tensor, Tensor]:
+    values, scales, transposed = _weight_shapes(weights, parts)
+    return (
+        weights.new_empty(values, dtype=FP8),
+        weights.new_empty(scales, dtype=torch.float32),
+        weights.new_empty(transposed, dtype=FP8),
+    )
+
+
+def _weight_shapes(weights: Tensor, parts: int) -> tuple[tuple[int, int, int], ...]:
+    experts, rows, columns = weights.shape
+    scales = (experts, parts * count_blocks(rows // parts), count_blocks(columns))
+    return (experts, rows, columns), scales, (experts, columns, rows)
