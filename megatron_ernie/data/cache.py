@@ -1,10 +1,12 @@
 """The cache folder, which many processes fill at once and any of them may be killed while filling."""
 
+import json
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -13,10 +15,24 @@ from megatron_ernie.errors import UserError
 VERSION = 1
 """Of everything stored in the cache. It names the folder, so other versions are never read."""
 
+_MANIFEST = "manifest.json"
+
 
 def cache_folder(chosen: Path | None) -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return (chosen or home / "megatron-ernie" / "data").expanduser().absolute() / f"v{VERSION}"
+
+
+def read_manifest(entry: Path) -> dict[str, Any]:
+    """The description of a published entry. It is empty if the entry is absent or damaged, and must be built."""
+    try:
+        return json.loads((entry / _MANIFEST).read_bytes())
+    except (OSError, ValueError):
+        return {}
+
+
+def write_manifest(draft: Path, manifest: dict[str, Any]) -> None:
+    (draft / _MANIFEST).write_text(json.dumps(manifest))
 
 
 @contextmanager

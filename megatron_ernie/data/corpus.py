@@ -4,7 +4,7 @@ import heapq
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
-from itertools import count, islice
+from itertools import islice
 from math import lcm
 from pathlib import Path
 from random import Random
@@ -64,7 +64,7 @@ class Corpus:
                 for file in sorted(files, key=lambda file: file.survey.content)
                 if file.survey.id_range is None
                 for text in read_documents(file.path, self._settings.text_key)
-                if text_draw(text) >= cutoff
+                if not cutoff or text_draw(text) >= cutoff
             )
             yield from _sample(texts, max_characters * share // whole, random)
 
@@ -104,11 +104,11 @@ class Corpus:
         if self._surveyed:
             return
         entries, text_key = self._train | self._valid, self._settings.text_key
-        report, done, total = _stage(progress, "Reading"), count(1), sum(map(len, entries.values()))
-        files = []
+        report, total = _stage(progress, "Reading"), sum(map(len, entries.values()))
+        files: list[DataFile] = []
         for pattern, paths in entries.items():
             record = self._cache / "surveys" / digest(str(Path(pattern).absolute()), text_key)
-            files += survey_files(paths, text_key, record, lambda: report(next(done) / total))
+            files.extend(survey_files(paths, text_key, record, lambda done: report((len(files) + done) / total)))
         self._surveyed = {file.path: file for file in files}
 
     def _files(self, entries: Iterable[list[Path]]) -> list[DataFile]:

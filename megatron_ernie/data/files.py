@@ -1,12 +1,15 @@
-"""Finds the data files that a file name, folder, glob or Megatron prefix stands for."""
+"""Finds the data files that a file name, folder, glob or Megatron prefix stands for, and opens them."""
 
 import glob
 import logging
+import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
+
+import numpy as np
 
 from megatron_ernie.errors import UserError
 
@@ -43,6 +46,13 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
+
+
+def map_file(path: Path, dtype: str) -> np.ndarray:
+    """The file as a read-only array, which keeps it open."""
+    with reading(path), path.open("rb", buffering=0) as file:
+        empty = os.fstat(file.fileno()).st_size == 0
+        return np.frombuffer(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype)
 
 
 def find_files(pattern: str, key: str) -> list[Path]:

@@ -1,6 +1,5 @@
 """Turns data files into shards in the cache: text is tokenized, and Megatron pairs get a table and stay in place."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,8 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from filelock import Timeout
 
-from megatron_ernie.data.cache import locked, publishing
+from megatron_ernie.data.cache import locked, publishing, read_manifest, write_manifest
 from megatron_ernie.data.draws import DRAWS, digest, draw, draws
+from megatron_ernie.data.files import map_file
 from megatron_ernie.data.megatron import MegatronPair
 from megatron_ernie.data.readers import read_documents
 from megatron_ernie.data.shard import Shard, ShardWriter
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 BUNDLE_CHARACTERS = 2**26
 BATCH_CHARACTERS = 2**20
-_MANIFEST = "manifest.json"
 
 
 class Bundle(NamedTuple):
@@ -113,7 +112,7 @@ class Indexer:
             return
         fill = self._tabulate if bundle.is_megatron else self._tokenize
         with publishing(entry) as draft:
-            _write_manifest(draft, fill(bundle, draft, advance))
+            _finish(draft, fill(bundle, draft, advance))
 
     def _tokenize(self, bundle: Bundle, draft: Path, advance: Callable[[int], None]) -> list[ShardWriter]:
         dtype = "<u2" if self.tokenizer.vocab_size <= 2**16 else "<i4"
@@ -149,7 +148,7 @@ class Indexer:
     def _tabulate(self, bundle: Bundle, draft: Path, advance: Callable[[int], None]) -> list[ShardWriter]:
         (file,) = bundle.files
         pair = MegatronPair(file.path)
-        ids = np.memmap(pair.bin, pair.dtype, mode="r")
+        ids = map_file(pair.bin, pair.dtype.str)
         valid, train = ShardWriter(draft, "valid", pair.dtype.str), ShardWriter(draft, "train0", pair.dtype.str)
         for starts, sizes in pair.documents():
             # The stream ends every document itself.
@@ -161,28 +160,26 @@ class Indexer:
         return [valid, train]
 
 
-def _write_manifest(draft: Path, writers: list[ShardWriter]) -> None:
+def _finish(draft: Path, writers: list[ShardWriter]) -> None:
     for writer in writers:
         writer.finish()
     manifest = {
         "shards": [(writer.name, writer.dtype, writer.positions) for writer in writers],
         "bytes": {path.name: path.stat().st_size for path in draft.iterdir()},
     }
-    (draft / _MANIFEST).write_text(json.dumps(manifest))
+    write_manifest(draft, manifest)
 
 
 def _is_whole(entry: Path) -> bool:
     """Cleaners of scratch disks remove old files one by one, so a published entry can still lack some."""
-    if not (entry / _MANIFEST).exists():
-        return False
-    sizes = json.loads((entry / _MANIFEST).read_text())["bytes"]
-    return all((entry / name).exists() and (entry / name).stat().st_size == size for name, size in sizes.items())
+    sizes = {entry / name: size for name, size in read_manifest(entry).get("bytes", {}).items()}
+    return bool(sizes) and all(path.exists() and path.stat().st_size == size for path, size in sizes.items())
 
 
 def _load(bundle: Bundle, entry: Path) -> Index:
     in_place = MegatronPair(bundle.files[0].path).bin.absolute() if bundle.is_megatron else None
     valid, *train = (
         Shard(in_place or entry / f"{name}.tokens", dtype, entry / f"{name}.table", positions)
-        for name, dtype, positions in json.loads((entry / _MANIFEST).read_text())["shards"]
+        for name, dtype, positions in read_manifest(entry)["shards"]
     )
     return Index(entry.name, train, valid)

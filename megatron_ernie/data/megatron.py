@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_ernie.data.files import reading, with_ending
+from megatron_ernie.data.files import map_file, reading, with_ending
 from megatron_ernie.errors import UserError
 
 # Magic, version, the code of the ids' type, the number of sequences, and the number of documents plus one.
@@ -67,7 +67,7 @@ class MegatronPair:
 
     def _tables(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each sequence's length in tokens and offset in bytes, and each document's first sequence."""
-        body = np.asarray(np.memmap(self.idx, mode="r", offset=_HEADER.size))
+        body = map_file(self.idx, "u1")[_HEADER.size :]
         lengths, pointers, boundaries = np.split(body, [4 * self._sequences, 12 * self._sequences])
         return lengths.view("<i4"), pointers.view("<i8"), boundaries.view("<i8")
 

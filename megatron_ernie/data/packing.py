@@ -17,7 +17,8 @@ import numpy as np
 from megatron_ernie.data.draws import draw, draws, shuffled
 from megatron_ernie.data.shard import Shard, open_shard
 
-WINDOW_SEQUENCES = 256
+# Nearly every sequence of a large corpus packs a new window, so larger windows cost time in proportion.
+WINDOW_SEQUENCES = 64
 
 
 class Span(NamedTuple):
@@ -69,17 +70,17 @@ class Tape:
         self._length, self._seed = length, seed
         self._window = lru_cache(maxsize=8)(self._pack_window)
 
-    def sequence(self, number: int) -> list[Span]:
+    def sequence(self, number: int) -> Iterator[Span]:
         """The full sequence `number`, in training order."""
         epoch, begin, end = self._epoch_at(number * self._length)
         first, last = -(-begin // self._length), end // self._length
         # A sequence that two epochs share keeps its place between them.
         if number < last:
             number = first + shuffled(number - first, last - first, draw(self._seed, "sequences", epoch))
-        return list(self.read(number * self._length, (number + 1) * self._length))
+        return self.read(number * self._length, (number + 1) * self._length)
 
     def read(self, begin: int, end: int) -> Iterator[Span]:
-        """What lies at the positions [begin, end) of the tape."""
+        """What lies at the positions [begin, end) of the tape. A span keeps a file open, so do not collect them."""
         window_size = WINDOW_SEQUENCES * self._length
         while begin < end:
             epoch, epoch_begin, _ = self._epoch_at(begin)

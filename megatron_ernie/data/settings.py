@@ -24,7 +24,7 @@ class SourceSettings(Settings):
 
 
 class DataSettings(Settings):
-    train: Annotated[tuple[SourceSettings, ...], Field(min_length=1)]
+    train: tuple[SourceSettings, ...]
     """A file, folder, glob or Megatron prefix, or a list of them. Without weights, each counts by its size."""
     valid: tuple[SourceSettings, ...] = ()
     """Validation data, in the same forms."""
@@ -46,6 +46,8 @@ class DataSettings(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if not self.train:
+            raise ValueError("data.train is empty. Name at least one file, folder, glob or Megatron prefix.")
         if self.valid and self.valid_fraction:
             raise ValueError("data.valid and data.valid_fraction are both set. Keep one of them.")
         bare = [source.path for source in self.train if source.weight is None]

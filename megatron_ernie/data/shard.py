@@ -11,6 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron_ernie.data.files import map_file
+
 
 @dataclass(frozen=True, eq=False)
 class Shard:
@@ -24,8 +26,8 @@ class Shard:
 @lru_cache(maxsize=32)
 def open_shard(shard: Shard) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Maps the token ids, and the table's two columns."""
-    table = np.asarray(np.memmap(shard.table, "<i8", mode="r")).reshape(-1, 2)
-    return np.asarray(np.memmap(shard.tokens, shard.dtype, mode="r")), table[:, 0], table[:, 1]
+    table = map_file(shard.table, "<i8").reshape(-1, 2)
+    return map_file(shard.tokens, shard.dtype), table[:, 0], table[:, 1]
 
 
 class ShardWriter:

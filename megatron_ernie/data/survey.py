@@ -1,7 +1,6 @@
 """One pass over each file, which finds its flaws before any long work begins and names it by its content."""
 
 import hashlib
-import json
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_ernie.data.cache import locked, publishing
+from megatron_ernie.data.cache import locked, publishing, read_manifest, write_manifest
 from megatron_ernie.data.draws import DRAWS, digest, draws, text_draw
 from megatron_ernie.data.files import Format, format_of, reading
 from megatron_ernie.data.megatron import MegatronPair
@@ -35,22 +34,30 @@ class DataFile(NamedTuple):
     survey: Survey
 
 
-def survey_files(paths: Sequence[Path], text_key: str, record: Path, advance: Callable[[], None]) -> list[DataFile]:
-    """Surveys the files, except those that the cache entry `record` knows and that are untouched since."""
+def survey_files(paths: Sequence[Path], text_key: str, record: Path, report: Callable[[float], None]) -> list[DataFile]:
+    """Surveys the files, except those that the cache entry `record` knows and that are untouched since.
+
+    `report` hears about how many of the files are done, fractions included.
+    """
+    files: list[DataFile] = []
+    settled = {}
     with locked(record):
-        stored = record / "surveys.json"
-        known = json.loads(stored.read_text()) if stored.exists() else {}
-        files, settled = [], {}
+        known = read_manifest(record)
         for path in paths:
             stamp, age = _stamp(path, text_key)
-            survey = Survey(*known[stamp]) if stamp in known else _survey(path, text_key)
+            if stamp in known:
+                survey = Survey(*known[stamp])
+            elif format_of(path) is Format.MEGATRON:
+                survey = _survey_megatron(MegatronPair(path))
+            else:
+                survey = _survey_text(path, text_key, lambda share: report(len(files) + share))
             if age > SETTLING_SECONDS:
                 settled[stamp] = survey
             files.append(DataFile(path, survey))
-            advance()
+            report(len(files))
         if settled.keys() != known.keys():
             with publishing(record) as draft:
-                (draft / stored.name).write_text(json.dumps(settled))
+                write_manifest(draft, settled)
     return files
 
 
@@ -69,12 +76,12 @@ def _stamp(path: Path, text_key: str) -> tuple[str, float]:
     return digest(str(path.absolute()), text_key, marks), time.time() - max(stat.st_ctime for stat in stats)
 
 
-def _survey(path: Path, text_key: str) -> Survey:
-    if format_of(path) is Format.MEGATRON:
-        return _survey_megatron(MegatronPair(path))
-    tally = TextTally()
-    for text in read_documents(path, text_key):
+def _survey_text(path: Path, text_key: str, report: Callable[[float], None]) -> Survey:
+    tally, size = TextTally(), path.stat().st_size
+    for number, text in enumerate(read_documents(path, text_key), 1):
         tally.add(text)
+        if number % 4096 == 0:
+            report(min(tally.survey().size / size, 1))
     return tally.survey()
 
 
