@@ -44,7 +44,7 @@ const auto kKinds = [] {
   };
   std::array<Kind, 1 << 16> kinds;
   kinds.fill(Kind::letter);
-  for (auto [first, last, kind] : ranges) std::fill(&kinds[first], &kinds[last] + 1, kind);
+  for (auto [first, last, kind] : ranges) std::fill_n(&kinds[first], last - first + 1, kind);
   return kinds;
 }();
 
@@ -56,7 +56,9 @@ struct Text {
   int operator[](size_t i) const { return uint8_t(bytes[2 * i]) << 8 | uint8_t(bytes[2 * i + 1]); }
   Kind kind(size_t i) const { return kKinds[(*this)[i]]; }
   bool space_leads(size_t i) const { return (*this)[i] == ' ' && i + 1 < size() && kind(i + 1) != Kind::blank; }
-  bool pair_starts(size_t i) const { return (*this)[i] >> 10 == 0x36 && i + 1 < size() && (*this)[i + 1] >> 10 == 0x37; }
+  bool surrogate_pair_starts(size_t i) const {
+    return ((*this)[i] & 0xFC00) == 0xD800 && i + 1 < size() && ((*this)[i + 1] & 0xFC00) == 0xDC00;
+  }
 
   // A piece is an optional space, then one digit or a run of characters of one kind. No token spans two pieces.
   size_t piece_end(size_t begin) const {
@@ -64,7 +66,7 @@ struct Text {
     const Kind run = kind(end);
     for (int left = run == Kind::digit ? 1 : kLongestRun; left > 0; --left) {
       if (end == size() || kind(end) != run || space_leads(end)) break;
-      end += 1 + pair_starts(end);
+      end += 1 + surrogate_pair_starts(end);
     }
     return end;
   }
@@ -129,17 +131,20 @@ int choose(const int32_t* merges, int count, Dropout& dropout) {
 class Encoder {
  public:
   // Merge i makes id kFirstMerge + i, from the two bytes of a code unit or from two earlier merges.
-  explicit Encoder(const std::vector<std::pair<int32_t, int32_t>>& merges) : units_(1 << 16, kNoMerge), table_(merges.size()) {
-    int32_t id = kFirstMerge;
+  explicit Encoder(const std::vector<std::pair<int32_t, int32_t>>& merges)
+      : units_(1 << 16, kNoMerge), table_(merges.size()) {
+    std::vector<int> bytes(kFirstMerge, 1);  // Of each token so far.
     for (auto [left, right] : merges) {
+      const int32_t id = bytes.size();
       const auto [low, high] = std::minmax(left, right);
       if (low >= 0 && high < kBytes) {
-        units_[left << 8 | right] = id++;
-      } else if (low >= kFirstMerge && high < id) {
-        table_.add(left, right, id++);
+        units_[left << 8 | right] = id;
+      } else if (low >= kFirstMerge && high < id && bytes[left] + bytes[right] <= kMostSymbols) {
+        table_.add(left, right, id);
       } else {
-        throw std::invalid_argument("token " + std::to_string(id) + " joins neither two bytes nor two earlier merges");
+        throw std::invalid_argument("token " + std::to_string(id) + " is not a possible merge");
       }
+      bytes.push_back(bytes[left] + bytes[right]);
     }
   }
 
@@ -169,7 +174,8 @@ class Encoder {
     size_t bytes = 0;
     for (auto text : texts) bytes += text.size();
     // Not OpenMP: torchrun limits that to one thread, and its pool does not survive a fork.
-    const size_t threads = std::min<size_t>({std::thread::hardware_concurrency(), texts.size(), bytes / kBytesPerThread});
+    const size_t cores = std::thread::hardware_concurrency();
+    const size_t threads = std::min({cores, texts.size(), bytes / kBytesPerThread});
     std::vector<std::future<void>> others;
     while (others.size() + 1 < threads) others.push_back(std::async(std::launch::async, work));
     work();

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
@@ -17,6 +17,7 @@ BYTES = 256
 FIRST_MERGE = BYTES + 2
 
 Merge = tuple[int, int]
+_Id = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class _Stored(BaseModel):
@@ -24,7 +25,7 @@ class _Stored(BaseModel):
 
     version: Literal[1]
     dropout: float = Field(ge=0, lt=1)
-    merges: list[Merge]
+    merges: list[tuple[_Id, _Id]]
 
 
 def utf16(text: str) -> bytes:

@@ -1,6 +1,5 @@
 """Hugging Face tokenizers, run by `tokenizers` from their JSON files alone. No code of theirs is executed."""
 
-import contextlib
 import hashlib
 import itertools
 import json
@@ -104,27 +103,24 @@ def _locate(name_or_path: str) -> Path:
     path = Path(name_or_path).expanduser()
     if path.is_file():
         return path
-    if not path.is_dir():
-        return _download(name_or_path)
-    if not (path / _DEFINITION).is_file():
-        raise UserError(f"{path} holds neither {bpe.FILE_NAME} nor {_DEFINITION}. Name a folder that holds one.")
-    return path / _DEFINITION
+    file = (path if path.is_dir() else _download(name_or_path)) / _DEFINITION
+    if not file.is_file():
+        raise UserError(f"{name_or_path} holds neither {bpe.FILE_NAME} nor {_DEFINITION}. Name a tokenizer that does.")
+    return file
 
 
 def _download(name: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors, snapshot_download
 
     try:
-        file = Path(hf_hub_download(name, _DEFINITION))
-    except (OSError, errors.HFValidationError, errors.EntryNotFoundError) as error:
+        return Path(snapshot_download(name, allow_patterns=[_DEFINITION, *_CONFIGS]))
+    except errors.HFValidationError as error:
+        raise UserError(f"The tokenizer {name} does not exist. Check the path.") from error
+    except OSError as error:
         raise UserError(
-            f"The tokenizer {name} is not a file or folder, and the Hugging Face hub gave no {_DEFINITION} for it "
+            f"The tokenizer {name} is not a file or folder, and could not be fetched from the Hugging Face hub "
             f"({type(error).__name__}). Check the name, the network and, for a gated model, HF_TOKEN."
         ) from error
-    for config in _CONFIGS:
-        with contextlib.suppress(errors.EntryNotFoundError):  # Each is optional.
-            hf_hub_download(name, config, revision=file.parent.name)
-    return file
 
 
 def _read_config(file: Path) -> dict[str, Any]:
