@@ -138,7 +138,7 @@ struct Left {
     return view(target, count, 4, 4 * width);
   }
 
- private:
+  // From words that are already in place, `row_step` and `word_step` bytes apart.
   Left& view(const void* source, int64_t count, int64_t row_step, int64_t word_step) {
     start = static_cast<const char*>(source), rows = count, row_bytes = row_step, word_bytes = word_step;
     return *this;

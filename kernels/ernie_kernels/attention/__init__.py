@@ -1,1 +1,6 @@
-"""Attention under a column mask."""
+"""Attention under a mask of row intervals per key, which skips the tiles that the mask hides."""
+
+from ernie_kernels.attention.mask import ColumnMask
+from ernie_kernels.attention.ops import flashmask_attention
+
+__all__ = ["ColumnMask", "flashmask_attention"]

@@ -1,0 +1,147 @@
+"""FlashMask attention as PyTorch ops."""
+
+import math
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from ernie_kernels import backend
+from ernie_kernels.attention.mask import ColumnMask
+
+MAX_HEAD_DIM = 256
+
+
+@overload
+def flashmask_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: ColumnMask, *, scale: float | None = None, return_lse: Literal[False] = False
+) -> Tensor: ...
+@overload
+def flashmask_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: ColumnMask, *, scale: float | None = None, return_lse: Literal[True]
+) -> tuple[Tensor, Tensor]: ...
+def flashmask_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: ColumnMask, *, scale: float | None = None, return_lse: bool = False
+) -> Tensor | tuple[Tensor, Tensor]:
+    """softmax(scale * q k^T) v over the pairs that `mask` shows. `scale` defaults to 1 / sqrt(dim).
+
+    q is [batch, queries, heads, dim]; k and v are [batch, keys, kv_heads, dim], and each of their heads serves
+    heads / kv_heads adjacent heads of q. The output is like q, and contiguous. With `return_lse`, each query's
+    log-sum-exp of scaled scores follows it: fp32 [batch, heads, queries], and differentiable.
+    A query that sees no key gives zeros, an lse of -inf, and no gradient.
+    """
+    if torch.is_autocast_enabled(q.device.type):
+        dtype = torch.get_autocast_dtype(q.device.type)
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    _check_tensors(q, k, v)
+    _check_mask(mask, q, k)
+    if scale is None:
+        scale = 1 / math.sqrt(q.shape[3])
+    elif not 0 < scale < math.inf:
+        raise ValueError(f"scale must be positive and finite, not {scale}")
+    out, lse = attention_forward(q, k, v, mask.bounds, mask.by_query, mask.by_key, scale)
+    return (out, lse) if return_lse else out
+
+
+def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if q.dim() != 4 or k.dim() != 4 or k.shape != v.shape or q.shape[0] != k.shape[0] or q.shape[3] != k.shape[3]:
+        raise ValueError(
+            "q must be [batch, queries, heads, dim], and k and v both [batch, keys, kv_heads, dim], "
+            f"not {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
+        )
+    if not 0 < k.shape[2] <= q.shape[2] or q.shape[2] % k.shape[2]:
+        raise ValueError(
+            f"q's {q.shape[2]} heads must be a multiple of k's {k.shape[2]}; the layout is [batch, length, heads, dim]"
+        )
+    if not 0 < q.shape[3] <= MAX_HEAD_DIM:
+        raise ValueError(f"the head size must be from 1 to {MAX_HEAD_DIM}, not {q.shape[3]}")
+    if q.dtype not in (torch.bfloat16, torch.float16, torch.float32) or not q.dtype == k.dtype == v.dtype:
+        raise ValueError(f"q, k and v must be all bf16, all fp16 or all fp32, not {q.dtype}, {k.dtype} and {v.dtype}")
+
+
+def _check_mask(mask: ColumnMask, q: Tensor, k: Tensor) -> None:
+    if not isinstance(mask, ColumnMask):
+        raise ValueError(f"mask must be a ColumnMask, not {type(mask).__name__}; see ColumnMask.causal for one")
+    if mask.queries != q.shape[1] or mask.keys != k.shape[1]:
+        raise ValueError(
+            f"the mask is for {mask.queries} queries and {mask.keys} keys, but q has {q.shape[1]} rows and k has "
+            f"{k.shape[1]}; the layout is [batch, length, heads, dim]"
+        )
+    if mask.batch != 1 and mask.batch != q.shape[0]:
+        raise ValueError(f"the mask's batch must be 1 or q's {q.shape[0]}, not {mask.batch}")
+
+
+@torch.library.custom_op("ernie::attention_forward", mutates_args=())
+def attention_forward(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, by_query: Tensor, by_key: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    out, lse = _allocate_outputs(q, k, v, bounds)
+    if q.numel() == 0 or k.numel() == 0:
+        return out.zero_(), lse.fill_(-math.inf)
+    if backend.uses_triton(q.device):
+        from ernie_kernels.attention import launch
+
+        launch.forward(q, k, v, bounds, by_query, scale, out, lse)
+    else:
+        backend.native().attention_forward(*map(_dense_rows, (q, k, v)), bounds, by_query, scale, out, lse)
+    return out, lse
+
+
+@attention_forward.register_fake
+def _allocate_outputs(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    if not q.device == k.device == v.device == bounds.device:
+        raise ValueError(
+            f"q, k, v and the mask must be on one device, not {q.device}, {k.device}, {v.device} and {bounds.device}"
+        )
+    batch, queries, heads, _dim = q.shape
+    return q.new_empty(q.shape), q.new_empty(batch, heads, queries, dtype=torch.float32)
+
+
+@torch.library.custom_op("ernie::attention_backward", mutates_args=())
+def attention_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bounds: Tensor,
+    by_query: Tensor,
+    by_key: Tensor,
+    scale: float,
+    out: Tensor,
+    lse: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_q, grad_k, grad_v = grads = _allocate_gradients(q, k, v)
+    if q.numel() == 0 or k.numel() == 0:
+        return grad_q.zero_(), grad_k.zero_(), grad_v.zero_()
+    results = out.contiguous(), lse.contiguous(), _dense_rows(grad_out), grad_lse.contiguous()
+    if backend.uses_triton(q.device):
+        from ernie_kernels.attention import launch
+
+        launch.backward(q, k, v, bounds, by_query, by_key, scale, *results, *grads)
+    else:
+        inputs = *map(_dense_rows, (q, k, v)), bounds, by_query, scale
+        backend.native().attention_backward(*inputs, *results, *grads, torch.get_num_threads())
+    return grads
+
+
+@attention_backward.register_fake
+def _allocate_gradients(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+def _dense_rows(x: Tensor) -> Tensor:
+    return x if x.stride(3) == 1 else x.contiguous()
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.scale = inputs
+    ctx.save_for_backward(*tensors, *output)
+
+
+def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+    *inputs, out, lse = ctx.saved_tensors
+    return *attention_backward(*inputs, ctx.scale, out, lse, grad_out, grad_lse), None, None, None, None
+
+
+attention_forward.register_autograd(_differentiate, setup_context=_save)
