@@ -1,0 +1,163 @@
+"""The output projection and cross-entropy as one op, which holds only a tile of the logits at a time."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ernie_kernels.fused.dispatch import check_floats, check_one_device, kernels_for
+
+
+class TokenScores(NamedTuple):
+    """One fp32 number per token each, in nats. Both are 0 where the target is negative."""
+
+    log_probs: Tensor
+    entropy: Tensor
+
+
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, targets: Tensor, *, temperature: float = 1.0, accumulate_into: Tensor | None = None
+) -> TokenScores:
+    """Scores integer targets [...] under `softmax(hidden @ weight.T / temperature)`.
+
+    `hidden` is [..., width] and `weight` is [vocabulary, width]. A token with a negative target gives no gradient.
+    Given `accumulate_into`, contiguous fp32 of the weight's shape, backward adds the weight's gradient to that instead.
+    """
+    statistics = _checked_statistics(hidden, weight, targets, None, temperature, accumulate_into)
+    return merge_statistics(statistics[None])
+
+
+def logit_statistics(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    vocab_start: int = 0,
+    temperature: float = 1.0,
+    accumulate_into: Tensor | None = None,
+) -> Tensor:
+    """As `linear_cross_entropy`, for the shard of a vocabulary that begins at the id `vocab_start`.
+
+    Returns fp32 [..., 3]: the log-sum-exp of the shard's logits, the target's logit (0 if it is in another shard), and
+    the logits' mean under their softmax. A token with a negative target has no logits: (-inf, 0, 0).
+    """
+    if vocab_start < 0:
+        raise ValueError(f"vocab_start is {vocab_start}; it must be the id of the weight's first row")
+    return _checked_statistics(hidden, weight, targets, vocab_start, temperature, accumulate_into)
+
+
+def merge_statistics(statistics: Tensor) -> TokenScores:
+    """The scores over a whole vocabulary, from the `logit_statistics` of all its shards [shards, ..., 3]."""
+    if statistics.ndim < 2 or statistics.shape[-1] != 3 or statistics.shape[0] == 0:
+        raise ValueError(f"statistics must be [shards, tokens, 3], not {list(statistics.shape)}; stack the shards'")
+    ignored = statistics[..., 0].isneginf().all(0)
+    log_sum, target, mean = join_shards(statistics.masked_fill(ignored[..., None], 0))
+    return TokenScores((target - log_sum).masked_fill(ignored, 0), (log_sum - mean).masked_fill(ignored, 0))
+
+
+def join_shards(statistics: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The three statistics of the union of shards [shards, ..., 3]."""
+    log_sums, targets, means = statistics.unbind(-1)
+    return log_sums.logsumexp(0), targets.sum(0), (log_sums.softmax(0) * means).sum(0)
+
+
+def _checked_statistics(
+    hidden: Tensor, weight: Tensor, targets: Tensor, vocab_start: int | None, temperature: float, bucket: Tensor | None
+) -> Tensor:
+    check_floats(hidden=hidden, weight=weight)
+    check_one_device(hidden=hidden, targets=targets)
+    if torch.is_autocast_enabled(hidden.device.type):
+        dtype = torch.get_autocast_dtype(hidden.device.type)
+        hidden, weight = hidden.to(dtype), weight.to(dtype)
+    if hidden.dtype != weight.dtype:
+        raise ValueError(f"hidden is {hidden.dtype} but weight is {weight.dtype}; cast one of them, or use autocast")
+    if weight.ndim != 2 or weight.numel() == 0 or hidden.shape != (*targets.shape, weight.shape[1]):
+        shapes = f"{list(hidden.shape)}, {list(weight.shape)} and {list(targets.shape)}"
+        raise ValueError(f"hidden must be [..., width], weight [vocabulary, width] and targets [...], not {shapes}")
+    if targets.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"targets are {targets.dtype}; they must be ids in int32 or int64")
+    if not 0 < temperature < math.inf:
+        raise ValueError(f"temperature is {temperature}; it must be positive and finite")
+    if bucket is not None:
+        check_one_device(weight=weight, accumulate_into=bucket)
+        if bucket.dtype != torch.float32 or bucket.shape != weight.shape or not bucket.is_contiguous():
+            raise ValueError(f"accumulate_into must be contiguous float32 of the weight's shape, {list(weight.shape)}")
+    rows = hidden.reshape(-1, weight.shape[1])
+    return _logit_statistics(rows, weight, targets.reshape(-1), vocab_start, temperature, bucket).view(*targets.shape, 3)
+
+
+def _refuse_unknown(targets: Tensor, vocabulary: int) -> None:
+    message = f"a target is not below the vocabulary's size, {vocabulary}; to ignore a token, make its target negative"
+    known = (targets < vocabulary).all()
+    if not targets.is_cpu:
+        torch._assert_async(known, message)
+    elif not known:
+        raise ValueError(message)
+
+
+def _local_targets(targets: Tensor, vocab_start: int | None, weight: Tensor) -> Tensor:
+    """Each target's row of `weight`, in int32. Those of other shards stay out of range."""
+    return (targets - (vocab_start or 0)).clamp(-1, len(weight)).int()
+
+
+@torch.library.custom_op("ernie::logit_statistics", mutates_args=())
+def _logit_statistics(
+    hidden: Tensor, weight: Tensor, targets: Tensor, vocab_start: int | None, temperature: float, bucket: Tensor | None
+) -> Tensor:
+    """With no `vocab_start` the weight is the whole vocabulary. Only backward uses `bucket`."""
+    if vocab_start is None:
+        _refuse_unknown(targets, len(weight))
+    statistics = hidden.new_empty(len(hidden), 3, dtype=torch.float32)
+    local = _local_targets(targets, vocab_start, weight)
+    with kernels_for(hidden, "loss") as kernels:
+        kernels.statistics_forward(hidden.contiguous(), weight.contiguous(), local, statistics, 1 / temperature)
+    ignored = targets < 0
+    statistics.masked_fill_(ignored[:, None], 0)[:, 0].masked_fill_(ignored, -math.inf)
+    return statistics
+
+
+@torch.library.custom_op("ernie::logit_statistics_backward", mutates_args=["grad_weight"])
+def _logit_statistics_backward(
+    grad: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    statistics: Tensor,
+    vocab_start: int | None,
+    temperature: float,
+    grad_weight: Tensor | None,
+) -> Tensor:
+    """Returns the gradient of `hidden`, and adds that of `weight` to the fp32 `grad_weight`, if there is one."""
+    # The gradient of the product behind a logit z is exp(z - log_sum) * (base + slope * z), plus `hit` at the target.
+    ignored, (log_sum, _, mean) = targets < 0, statistics.unbind(1)
+    pull, hit, slope = (grad / temperature).masked_fill(ignored[:, None], 0).unbind(1)
+    terms = torch.stack([log_sum.masked_fill(ignored, math.inf), pull + slope * (1 - mean), slope, hit])
+    local = _local_targets(targets, vocab_start, weight)
+    grad_hidden, sums = hidden.new_empty(hidden.shape), hidden.new_zeros(hidden.shape, dtype=torch.float32)
+    with kernels_for(hidden, "loss") as kernels:
+        kernels.statistics_backward(
+            hidden.contiguous(), weight.contiguous(), local, terms, sums, grad_weight, 1 / temperature
+        )
+    return grad_hidden.copy_(sums)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    # The bucket is a destination, not a saved value: it may change before backward, which autograd would refuse.
+    hidden, weight, targets, ctx.vocab_start, ctx.temperature, ctx.bucket = inputs
+    ctx.save_for_backward(hidden, weight, targets, output)
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    hidden, weight, targets, statistics = ctx.saved_tensors
+    returned = ctx.bucket is None and ctx.needs_input_grad[1]
+    grad_weight = weight.new_zeros(weight.shape, dtype=torch.float32) if returned else ctx.bucket
+    grad_hidden = _logit_statistics_backward(
+        grad, hidden, weight, targets, statistics, ctx.vocab_start, ctx.temperature, grad_weight
+    )
+    return grad_hidden, grad_weight.to(weight.dtype) if returned else None, None, None, None, None
+
+
+_logit_statistics.register_fake(lambda hidden, *_: hidden.new_empty(hidden.shape[0], 3, dtype=torch.float32))
+_logit_statistics_backward.register_fake(lambda grad, hidden, *_: hidden.new_empty(hidden.shape))
+_logit_statistics.register_autograd(_gradients, setup_context=_save)

@@ -1,0 +1,119 @@
+"""Logit statistics on a GPU: cuBLAS makes a tile of fp32 logits, and a Triton program takes each of its rows."""
+
+from collections.abc import Iterator
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ernie_kernels.fused.loss import join_shards
+
+# Backward adds to both gradients once per tile. With both sides this long, that costs little beside the products.
+TILE_TOKENS = 4096
+TILE_WORDS = 8192
+# Rows of a tile start at multiples of this, so that an odd vocabulary keeps loads aligned.
+ALIGNMENT = 64
+
+
+def statistics_forward(hidden: Tensor, weight: Tensor, targets: Tensor, statistics: Tensor, scale: float) -> None:
+    shards = statistics.new_empty(triton.cdiv(len(weight), TILE_WORDS), *statistics.shape)
+    for tokens, words, logits in _logit_tiles(hidden, weight):
+        out = shards[words.start // TILE_WORDS, tokens]
+        _row_statistics[(len(logits),)](logits, targets[tokens], out, scale, words.start, **_row_shape(logits))
+    torch.stack(join_shards(shards), -1, out=statistics)
+
+
+def statistics_backward(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    terms: Tensor,
+    grad_hidden: Tensor,
+    grad_weight: Tensor | None,
+    scale: float,
+) -> None:
+    """Adds to the fp32 gradients, given each token's `terms` [4, tokens]: log_sum, base, slope and hit."""
+    buffer = _tile_buffer(hidden, weight, hidden.dtype)
+    for tokens, words, logits in _logit_tiles(hidden, weight):
+        grad = buffer[: logits.shape[0], : logits.shape[1]]
+        _row_gradient[(len(logits),)](
+            logits, targets[tokens], terms[:, tokens], grad, scale, words.start, len(hidden), **_row_shape(logits)
+        )
+        _multiply(grad, weight[words], grad_hidden[tokens], beta=1)
+        if grad_weight is not None:
+            _multiply(grad.T, hidden[tokens], grad_weight[words], beta=1)
+
+
+def _tile_buffer(hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    stride = triton.cdiv(min(len(weight), TILE_WORDS), ALIGNMENT) * ALIGNMENT
+    return hidden.new_empty(min(len(hidden), TILE_TOKENS), stride, dtype=dtype)
+
+
+def _logit_tiles(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Each tile's tokens, words and unscaled logits, which the next tile overwrites."""
+    buffer = _tile_buffer(hidden, weight, torch.float32)
+    for first_word in range(0, len(weight), TILE_WORDS):
+        for first_token in range(0, len(hidden), TILE_TOKENS):
+            tokens, words = slice(first_token, first_token + TILE_TOKENS), slice(first_word, first_word + TILE_WORDS)
+            left, right = hidden[tokens], weight[words]
+            yield tokens, words, _multiply(left, right.T, buffer[: len(left), : len(right)], beta=0)
+
+
+def _multiply(left: Tensor, right: Tensor, out: Tensor, beta: int) -> Tensor:
+    """`out = beta * out + left @ right` in fp32."""
+    if left.is_cuda and left.dtype != torch.float32:
+        return torch.addmm(out, left, right, torch.float32, beta=beta, out=out)
+    # Only cuBLAS has that product of mixed types; the interpreter's tensors are on a CPU.
+    return torch.addmm(out, left.float(), right.float(), beta=beta, out=out)
+
+
+def _row_shape(logits: Tensor) -> dict[str, int]:
+    block = triton.next_power_of_2(max(logits.shape[1], ALIGNMENT))
+    return {"words": logits.shape[1], "stride": logits.stride(0), "block": block, "num_warps": max(1, block // 1024)}
+
+
+@triton.jit(do_not_specialize=["first_word"], do_not_specialize_on_alignment=["targets", "out"])
+def _row_statistics(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    out: tl.tensor,
+    scale: float,
+    first_word: int,
+    words: tl.constexpr,
+    stride: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    token, word = tl.program_id(0).to(tl.int64), tl.arange(0, block)
+    row, target = logits + token * stride, tl.load(targets + token) - first_word
+    # Masking the load at an odd number of words would split it into single elements.
+    values = tl.where(word < words, tl.load(row + word, word < stride) * scale, -float("inf"))
+    peak = tl.max(values, 0)
+    weights = tl.exp(values - peak)
+    total = tl.sum(weights, 0)
+    tl.store(out + 3 * token, peak + tl.log(total))
+    tl.store(out + 3 * token + 1, tl.load(row + target, (target >= 0) & (target < words), other=0.0) * scale)
+    tl.store(out + 3 * token + 2, peak + tl.sum(tl.where(word < words, weights * (values - peak), 0.0), 0) / total)
+
+
+@triton.jit(do_not_specialize=["first_word", "tokens"], do_not_specialize_on_alignment=["targets", "terms"])
+def _row_gradient(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    terms: tl.tensor,
+    grad: tl.tensor,
+    scale: float,
+    first_word: int,
+    tokens: int,
+    words: tl.constexpr,
+    stride: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    """Also writes past the row's words, where nothing reads."""
+    token, word = tl.program_id(0).to(tl.int64), tl.arange(0, block)
+    log_sum, base = tl.load(terms + token), tl.load(terms + token + tokens)
+    slope, hit = tl.load(terms + token + 2 * tokens), tl.load(terms + token + 3 * tokens)
+    values = tl.load(logits + token * stride + word, word < stride) * scale
+    result = tl.exp(values - log_sum) * (base + slope * values)
+    result += tl.where(word == tl.load(targets + token) - first_word, hit, 0.0)
+    tl.store(grad + token * stride + word, result, word < stride)
