@@ -4,6 +4,7 @@
 void bind_attention(pybind11::module_& module);
 void bind_moe(pybind11::module_& module);
 void bind_fused(pybind11::module_& module);
+void bind_fused_loss(pybind11::module_& module);
 
 static bool cpu_has_avx512_bf16() {
 #ifdef __x86_64__
@@ -18,4 +19,5 @@ PYBIND11_MODULE(MODULE_NAME, module) {
   bind_attention(module);
   bind_moe(module);
   bind_fused(module);
+  bind_fused_loss(module);
 }

@@ -84,7 +84,9 @@ def _checked_statistics(
         if bucket.dtype != torch.float32 or bucket.shape != weight.shape or not bucket.is_contiguous():
             raise ValueError(f"accumulate_into must be contiguous float32 of the weight's shape, {list(weight.shape)}")
     rows = hidden.reshape(-1, weight.shape[1])
-    return _logit_statistics(rows, weight, targets.reshape(-1), vocab_start, temperature, bucket).view(*targets.shape, 3)
+    return _logit_statistics(rows, weight, targets.reshape(-1), vocab_start, temperature, bucket).view(
+        *targets.shape, 3
+    )
 
 
 def _refuse_unknown(targets: Tensor, vocabulary: int) -> None:

@@ -63,7 +63,7 @@ def _logit_tiles(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, slice,
 def _multiply(left: Tensor, right: Tensor, out: Tensor, beta: int) -> Tensor:
     """`out = beta * out + left @ right` in fp32."""
     if left.is_cuda and left.dtype != torch.float32:
-        return torch.addmm(out, left, right, torch.float32, beta=beta, out=out)
+        return torch.addmm(out, left, right, out_dtype=torch.float32, beta=beta, out=out)
     # Only cuBLAS has that product of mixed types; the interpreter's tensors are on a CPU.
     return torch.addmm(out, left.float(), right.float(), beta=beta, out=out)
 
