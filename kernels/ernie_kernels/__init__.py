@@ -7,10 +7,12 @@ from ernie_kernels.fused.norm import add_rms_norm, rms_norm
 from ernie_kernels.fused.rotary import rotary_table, uni_rope
 from ernie_kernels.moe.experts import moe_experts
 from ernie_kernels.moe.fp8 import QuantizedExperts, dequantize_rows, quantize_experts, quantize_rows
+from ernie_kernels.moe.packing import Packing
 from ernie_kernels.moe.router import count_experts, route
 
 __all__ = [
     "ColumnMask",
+    "Packing",
     "QuantizedExperts",
     "TokenScores",
     "add_rms_norm",

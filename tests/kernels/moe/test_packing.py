@@ -1,0 +1,22 @@
+import pytest
+import torch
+
+from ernie_kernels import Packing
+
+
+@pytest.mark.parametrize(("rows", "share"), [(150, 0.4), (5, 0.0), (0, 0.5)])
+def test_rows_are_packed_by_destination_and_their_copies_summed(device, nan_memory, rows, share):
+    generator = torch.Generator().manual_seed(0)
+    wanted = (torch.rand(rows, 3, generator=generator) < share).to(device)
+    x = torch.randn(rows, 37, generator=generator).to(device)
+    packing, sources = Packing(wanted), wanted.T.nonzero()[:, 1]
+    assert torch.equal(packing.pack(x, len(sources)), x[sources])
+
+    copies = torch.randn(len(sources), 37, generator=generator).to(device)
+    torch.testing.assert_close(packing.sum(copies), torch.zeros_like(x).index_add(0, sources, copies))
+
+
+def test_fp8_rows_keep_their_bytes(device):
+    x = torch.randn(4, 8, device=device).to(torch.float8_e4m3fn)
+    packed = Packing(torch.tensor([[0, 1], [0, 0], [1, 1], [0, 0]], device=device).bool()).pack(x, 3)
+    assert torch.equal(packed.float(), x.float()[[2, 0, 2]])
