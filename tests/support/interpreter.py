@@ -74,8 +74,10 @@ def mend():
         return _handle(result, tl.int1 if result.dtype == bool else left.dtype)
 
     def load(self, pointers, mask, other, *args, **kwargs):
-        # On a GPU, what a masked load without `other` yields is undefined.
-        if other is None and (dtype := pointers.get_element_ty()).is_floating() and not mask.data.all():
+        # On a GPU, what a masked load without `other` yields is undefined. Single elements are exempt, because the
+        # interpreter drops their `other` when it is 0.
+        dtype = pointers.get_element_ty()
+        if other is None and dtype.is_floating() and mask.data.size > 1 and not mask.data.all():
             other = _handle(np.full(pointers.data.shape, np.nan, np.float32), dtype)
         return masked_load(self, pointers, mask, other, *args, **kwargs)
 
