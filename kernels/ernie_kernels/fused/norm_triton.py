@@ -96,11 +96,11 @@ def _norm_backward(
     tile_rows: tl.constexpr,
     tile_columns: tl.constexpr,
 ) -> None:
-    _, column = tile_indices(0, tl.program_id(1), tile_rows, tile_columns)
+    column = tile_indices(0, tl.program_id(1), tile_rows, tile_columns)[1]
     gains = load_float(weight + column, column < width)
     share = tl.zeros((tile_rows, tile_columns), tl.float32)
     for block in range(tl.program_id(0), tl.cdiv(rows, tile_rows), tl.num_programs(0)):
-        row, _ = tile_indices(block, 0, tile_rows, tile_columns)
+        row = tile_indices(block, 0, tile_rows, tile_columns)[0]
         offsets, mask = row * width + column, (row < rows) & (column < width)
         values, grads = load_float(x + offsets, mask), load_float(grad + offsets, mask)
         squares, overlap = tl.sum(values * values, 1), tl.sum(values * grads * gains, 1)
