@@ -10,6 +10,7 @@ from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING
 
+from megatron_ernie.data import builtin
 from megatron_ernie.data.cache import VERSION, cache_folder
 from megatron_ernie.data.draws import DRAWS, digest, text_draw
 from megatron_ernie.data.files import Format, find_files, format_of
@@ -92,6 +93,8 @@ class Corpus:
         )
 
     def _find(self, pattern: str, key: str) -> list[Path]:
+        if pattern == builtin.NAME:
+            return [builtin.builtin_corpus(self._cache, self._settings.text_key)]
         paths = find_files(pattern, key)
         for path in paths[:_FILES_TO_TRY]:
             if format_of(path) is Format.MEGATRON:

@@ -1,8 +1,6 @@
-"""Write a small corpus of text that every machine has: this Python's own documentation and library source."""
+"""`builtin:python`, a small corpus that every machine has: this Python's own documentation and library source."""
 
-import argparse
 import json
-import os
 import sys
 import sysconfig
 import tokenize
@@ -10,6 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
+from megatron_ernie.data.cache import locked, publishing
+from megatron_ernie.data.draws import digest
+
+NAME = "builtin:python"
 TESTS = {"test", "tests", "idle_test"}
 GENERATED = {"encodings", "pydoc_data", "entities", "stringprep", "locale", "_casefix", "_opcode_metadata"}
 # Many systems ship these apart or not at all, and the corpus should be much the same everywhere.
@@ -29,23 +31,12 @@ def documents() -> Iterator[tuple[str, str]]:
                     yield name.as_posix(), source.read()
 
 
-def write_corpus(out: Path) -> None:
-    """Write one JSON object a line. `out` appears only once it is whole."""
-    lines = [json.dumps({"name": name, "text": text}) + "\n" for name, text in documents() if text.strip()]
-    out.parent.mkdir(parents=True, exist_ok=True)
-    partial = out.with_name(f".{out.name}.{os.getpid()}")
-    try:
-        partial.write_text("".join(lines), encoding="utf-8")
-        partial.replace(out)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path, metavar="OUT.jsonl")
-    out = parser.parse_args().out
-    try:
-        write_corpus(out)
-    except OSError as error:
-        parser.error(f"cannot write {out}: {error}")
+def builtin_corpus(cache: Path, text_key: str) -> Path:
+    """The corpus as a file of JSON lines in the cache, written when it is first asked for."""
+    entry = cache / "builtin" / digest(sys.version, sys.base_prefix, text_key)
+    with locked(entry):
+        if not entry.exists():
+            lines = (json.dumps({"name": name, text_key: text}) + "\n" for name, text in documents() if text.strip())
+            with publishing(entry) as draft:
+                (draft / "python.jsonl").write_text("".join(lines), encoding="utf-8")
+    return entry / "python.jsonl"
