@@ -26,7 +26,8 @@ struct Side {
 
   // Columns [first, first + columns) of the layout's rows [begin, begin + count), side by side.
   template <class F>
-  F* gather(const Layout& layout, int64_t begin, int64_t count, int64_t first, int64_t columns, Buffer<F>& buffer) const {
+  F* gather(const Layout& layout, int64_t begin, int64_t count, int64_t first, int64_t columns,
+            Buffer<F>& buffer) const {
     F* target = buffer.reserve(kChunk * columns);
     for (int64_t i = 0; i < count; ++i) {
       rows.read((by_token ? layout.token(begin + i) : begin + i) * length + first, columns, target + i * columns);
@@ -62,10 +63,11 @@ class Weights {
   const F* dequantize(int64_t expert, F* target) const {
     const Fp8* codes = operand_.first.data<Fp8>() + expert * columns * depth;
     const Tensor& scales = *operand_.second;
+    const float* first_scale = scales.data<float>() + expert * scales.strides[0];
     for (int64_t top = 0; top < columns; top += column_blocks_.rest(top)) {
       for (int64_t left = 0; left < depth; left += depth_blocks_.rest(left)) {
-        const float scale = scales.data<float>()[expert * scales.strides[0] + column_blocks_.index(top) * scales.strides[1] +
-                                                 depth_blocks_.index(left) * scales.strides[2]];
+        const float scale = first_scale[column_blocks_.index(top) * scales.strides[1] +
+                                        depth_blocks_.index(left) * scales.strides[2]];
         const int64_t bottom = top + column_blocks_.rest(top), count = depth_blocks_.rest(left);
         for (int64_t at = top * depth + left; at < bottom * depth; at += depth) {
           fp8::dequantize(codes + at, scale, target + at, count);
@@ -104,7 +106,8 @@ void for_each_product(const Operand& rows, bool by_token, const Operand& matrice
     parallel_for<Scratch>(tasks.size(), [&](int64_t task, Scratch& scratch) {
       const auto [expert, begin] = tasks[task];
       const int64_t count = std::min(kChunk, layout.offsets[expert + 1] - begin);
-      if (std::exchange(scratch.packed_expert, expert) != expert) weights.pack(expert, scratch.right, scratch.dequantized);
+      if (scratch.packed_expert != expert) weights.pack(expert, scratch.right, scratch.dequantized);
+      scratch.packed_expert = expert;
       scratch.left.set(side.gather(layout, begin, count, 0, depth, scratch.gathered), count, depth, depth);
       float* sums = scratch.sums.reserve((kChunk + 2) * columns);
       multiply(scratch.left, scratch.right, assign_to(sums, columns));
@@ -114,7 +117,8 @@ void for_each_product(const Operand& rows, bool by_token, const Operand& matrice
 }
 
 void project_up(const Operand& inputs, const Operand& gate_up, const Tensor& routing_weights,
-                const LayoutTensors& tensors, const std::optional<Operand>& hidden_out, const Operand& activations_out) {
+                const LayoutTensors& tensors, const std::optional<Operand>& hidden_out,
+                const Operand& activations_out) {
   const Layout layout(tensors);
   const Rows activations(activations_out);
   const std::optional<Rows> hidden(hidden_out);
@@ -172,7 +176,9 @@ void round_columns(F* values, int64_t rows, int64_t columns) {
     for (int64_t column = 0; column < columns; column += kLanes) {
       const int64_t begin = top * columns + column, count = columns - column;
       Vec largest{};
-      for (int64_t at = begin; at < end; at += columns) largest = fp8::larger_magnitude(largest, load(values + at, count));
+      for (int64_t at = begin; at < end; at += columns) {
+        largest = fp8::larger_magnitude(largest, load(values + at, count));
+      }
       const Vec scale = fp8::scale_for(largest), inverse = 1.0f / scale;
       for (int64_t at = begin; at < end; at += columns) {
         store(values + at, fp8::round(load(values + at, count) * inverse) * scale, count);
@@ -221,8 +227,8 @@ void weight_gradients(const Operand& inputs, const Operand& grads, const Operand
                       bool accumulate) {
   const Layout layout(tensors);
   with_factor_type(inputs, [&]<class F> {
-    if (grad_gate_up) weight_gradient<F>(Side(grad_hidden, false), Side(inputs, true), layout, *grad_gate_up, accumulate);
-    if (grad_down) weight_gradient<F>(Side(grads, true), Side(activations, false), layout, *grad_down, accumulate);
+    if (grad_gate_up) weight_gradient<F>({grad_hidden, false}, {inputs, true}, layout, *grad_gate_up, accumulate);
+    if (grad_down) weight_gradient<F>({grads, true}, {activations, false}, layout, *grad_down, accumulate);
   });
 }
 

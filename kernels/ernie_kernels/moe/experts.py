@@ -27,7 +27,7 @@ def moe_experts(
 
     With `fp8` all products are blockwise FP8, and `quantized=quantize_experts(w_gate_up, w_down)` saves casting the
     weights on each call. With `accumulate_into`, two contiguous fp32 tensors shaped like the weights, backward adds
-    the weights' gradients to those and returns none to autograd.
+    the weights' gradients to those and returns none to autograd; `torch.compile` then breaks its graph at this call.
     """
     check_float("x", x.dtype)
     check_weights(w_gate_up, w_down)
@@ -46,7 +46,9 @@ def moe_experts(
         _check_accumulators(accumulate_into, (w_gate_up, w_down))
     save = torch.is_grad_enabled() and any(t.requires_grad for t in (x, routing_weights, w_gate_up, w_down))
     options = list(quantized or ()), list(accumulate_into or ()), save
-    return _experts(x, expert_ids, routing_weights.float(), w_gate_up, w_down, *options)[0]
+    # A compiled graph would save the accumulators for backward, and then refuse them once anything was added to them.
+    op = torch.compiler.disable(_experts) if accumulate_into and torch.compiler.is_compiling() else _experts
+    return op(x, expert_ids, routing_weights.float(), w_gate_up, w_down, *options)[0]
 
 
 def _check_inputs(x: Tensor, ids: Tensor, routing: Tensor, w_gate_up: Tensor, w_down: Tensor, fp8: bool) -> None:
@@ -61,7 +63,7 @@ def _check_inputs(x: Tensor, ids: Tensor, routing: Tensor, w_gate_up: Tensor, w_
         )
     if not fp8 and not x.dtype == w_gate_up.dtype == w_down.dtype:
         raise ValueError(
-            f"x is {x.dtype}, w_gate_up {w_gate_up.dtype} and w_down {w_down.dtype}. Give them one type, or use autocast."
+            f"x is {x.dtype}, w_gate_up {w_gate_up.dtype}, w_down {w_down.dtype}. Give them one type or use autocast."
         )
 
 
@@ -93,7 +95,8 @@ def _experts(
     fp8 = bool(quantized)
     if fp8:
         weights = QuantizedExperts(*quantized)
-        gate_up, down = Operand(weights.gate_up, weights.gate_up_scales), Operand(weights.down, weights.down_scales)
+        gate_up = Operand.from_tensors(weights.gate_up, weights.gate_up_scales)
+        down = Operand.from_tensors(weights.down, weights.down_scales)
     else:
         gate_up, down = Operand(w_gate_up.contiguous()), Operand(w_down.contiguous())
     rows, (_, size, width) = expert_ids.numel(), w_down.shape
@@ -148,7 +151,7 @@ def _experts_backward(
     """
     layout, operands = Layout(*saved[:3]), saved[3:]
     step = len(operands) // 4
-    hidden, inputs, gate_up, down = (Operand(*operands[at : at + step]) for at in range(0, len(operands), step))
+    hidden, inputs, gate_up, down = (Operand.from_tensors(*operands[i * step : (i + 1) * step]) for i in range(4))
     fp8 = hidden.scales is not None
     rows, _, width = hidden.values.shape
     inputs = inputs._replace(values=inputs.values.contiguous())

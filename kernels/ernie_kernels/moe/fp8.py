@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ernie_kernels import backend
-from ernie_kernels.moe.operands import BLOCK, FP8, Operand, check_devices, check_float, count_blocks, kernels_for
+from ernie_kernels.moe.operands import FP8, Operand, check_devices, check_float, count_blocks, kernels_for
 
 
 class QuantizedExperts(NamedTuple):
-    """The experts' weights in FP8. Tensor cores read FP8 along one axis only, so backward has its own copy."""
+    """The experts' weights as FP8 bytes. Tensor cores read FP8 along one axis only, so backward has its own copy."""
 
     gate_up: Tensor
     gate_up_scales: Tensor
@@ -38,7 +38,8 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     check_float("x", x.dtype)
     if x.ndim == 0 or x.shape[-1] == 0:
         raise ValueError(f"x must be [..., d] with d of at least 1, not {list(x.shape)}.")
-    return _quantize_rows(x.detach())
+    values, scales = _quantize_rows(x.detach())
+    return values.view(FP8), scales
 
 
 def dequantize_rows(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -51,11 +52,11 @@ def dequantize_rows(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tenso
         or scales.shape != (*values.shape[:-1], count_blocks(values.shape[-1]))
     ):
         raise ValueError(
-            f"values {list(values.shape)} and scales {list(scales.shape)} must be [..., d] and [..., ceil(d / {BLOCK})]."
+            f"values {list(values.shape)} and scales {list(scales.shape)} must be [..., d] and [..., ceil(d / 128)]."
         )
     check_float("dtype", dtype)
     check_devices(values=values, scales=scales)
-    return _dequantize_rows(values.detach(), scales.detach(), dtype)
+    return _dequantize_rows(values.view(torch.uint8), scales.detach(), dtype)
 
 
 def check_weights(w_gate_up: Tensor, w_down: Tensor) -> None:
@@ -72,7 +73,7 @@ def check_weights(w_gate_up: Tensor, w_down: Tensor) -> None:
 
 def check_quantized(quantized: QuantizedExperts, w_gate_up: Tensor, w_down: Tensor) -> None:
     expected = (*_weight_shapes(w_gate_up, 2), *_weight_shapes(w_down, 1))
-    for tensor, shape, dtype in zip(quantized, expected, (FP8, torch.float32, FP8) * 2, strict=True):
+    for tensor, shape, dtype in zip(quantized, expected, (torch.uint8, torch.float32, torch.uint8) * 2, strict=True):
         if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, w_down.device) or not tensor.is_contiguous():
             raise ValueError("quantized does not fit these weights. Pass quantize_experts(w_gate_up, w_down).")
 
@@ -109,7 +110,7 @@ def _dequantize_rows(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tens
     check_card(values.device)
     result = values.new_empty(values.shape, dtype=dtype)
     with kernels_for(values) as kernels:
-        kernels.convert_rows(Operand(values.contiguous(), scales.contiguous()), Operand(result))
+        kernels.convert_rows(Operand.from_tensors(values.contiguous(), scales.contiguous()), Operand(result))
     return result
 
 
@@ -121,19 +122,19 @@ def _(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 @torch.library.custom_op("ernie::quantize_weights", mutates_args=())
 def _quantize_weights(weights: Tensor, parts: int) -> tuple[Tensor, Tensor, Tensor]:
     check_card(weights.device)
-    results = _empty_weights(weights, parts)
+    values, scales, transposed = _empty_weights(weights, parts)
     with kernels_for(weights) as kernels:
-        kernels.quantize_weights(weights.contiguous(), parts, *results)
-    return results
+        kernels.quantize_weights(weights.contiguous(), parts, values.view(FP8), scales, transposed.view(FP8))
+    return values, scales, transposed
 
 
 @_quantize_weights.register_fake
 def _empty_weights(weights: Tensor, parts: int) -> tuple[Tensor, Tensor, Tensor]:
     values, scales, transposed = _weight_shapes(weights, parts)
     return (
-        weights.new_empty(values, dtype=FP8),
+        weights.new_empty(values, dtype=torch.uint8),
         weights.new_empty(scales, dtype=torch.float32),
-        weights.new_empty(transposed, dtype=FP8),
+        weights.new_empty(transposed, dtype=torch.uint8),
     )
 
 

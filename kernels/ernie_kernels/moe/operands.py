@@ -36,8 +36,12 @@ class Operand(NamedTuple):
         return cls(like.new_empty(shape, dtype=FP8), scales)
 
     def tensors(self) -> list[Tensor]:
-        """The fields as an op takes them; `Operand(*tensors)` is the inverse."""
-        return [tensor for tensor in self if tensor is not None]
+        """The fields as ops pass them. FP8 goes as bytes, since PyTorch's checks and hooks cannot all read it."""
+        return [self.values] if self.scales is None else [self.values.view(torch.uint8), self.scales]
+
+    @classmethod
+    def from_tensors(cls, values: Tensor, scales: Tensor | None = None) -> "Operand":
+        return cls(values if scales is None else values.view(FP8), scales)
 
 
 class Layout(NamedTuple):

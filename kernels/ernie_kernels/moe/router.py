@@ -37,7 +37,8 @@ def route(
         check_ids("forced_ids", forced_ids)
         if forced_ids.shape != (tokens, top_k):
             raise ValueError(f"forced_ids must be [{tokens}, {top_k}], not {list(forced_ids.shape)}.")
-    return _route(logits.float(), bias.detach(), top_k, expert_mask, forced_ids)
+    weights, ids = _route(logits.float(), bias.detach(), top_k, expert_mask, forced_ids)
+    return ids, weights
 
 
 def count_experts(expert_ids: Tensor, experts: int) -> Tensor:
@@ -52,17 +53,17 @@ def count_experts(expert_ids: Tensor, experts: int) -> Tensor:
 def _route(
     logits: Tensor, bias: Tensor, top_k: int, expert_mask: Tensor | None, forced_ids: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    ids, weights = _empty_choice(logits, bias, top_k)
+    weights, ids = _empty_choice(logits, bias, top_k)
     allowed = None if expert_mask is None else expert_mask.contiguous()
     forced = None if forced_ids is None else forced_ids.long().contiguous()
     with kernels_for(logits) as kernels:
         kernels.route(logits.contiguous(), bias.contiguous(), allowed, forced, FLOOR, ids, weights)
-    return ids, weights
+    return weights, ids
 
 
 @_route.register_fake
 def _empty_choice(logits: Tensor, bias: Tensor, top_k: int, *_: object) -> tuple[Tensor, Tensor]:
-    return logits.new_empty(logits.shape[0], top_k, dtype=torch.int32), logits.new_empty(logits.shape[0], top_k)
+    return logits.new_empty(logits.shape[0], top_k), logits.new_empty(logits.shape[0], top_k, dtype=torch.int32)
 
 
 @torch.library.custom_op("ernie::route_backward", mutates_args=())
@@ -79,10 +80,10 @@ def _empty_gradient(logits: Tensor, *_: object) -> Tensor:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(inputs[0], output[0])
+    ctx.save_for_backward(inputs[0], output[1])
 
 
-def _backward(ctx: Any, _: Tensor, grad_weights: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad_weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     return _route_backward(*ctx.saved_tensors, grad_weights), None, None, None, None
 
 

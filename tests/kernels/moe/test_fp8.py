@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ernie_kernels import dequantize_rows, quantize_experts, quantize_rows
+from ernie_kernels import QuantizedExperts, dequantize_rows, quantize_experts, quantize_rows
 from ernie_kernels.moe.reference import round_to_fp8
 from tests.support.ops import assert_identical, strided
 
@@ -65,14 +65,14 @@ def test_a_value_that_is_not_finite_spoils_its_block_and_no_other(device, bad):
 
 def test_weights_are_cast_in_squares_that_keep_gate_and_up_apart(device):
     gate_up, down = spread_out(2, 2 * 130, 140), spread_out(2, 140, 130)
-    cast = type(quantized := quantize_experts(gate_up.to(device), down.to(device)))(*(t.cpu() for t in quantized))
+    cast = QuantizedExperts(*(tensor.cpu() for tensor in quantize_experts(gate_up.to(device), down.to(device))))
 
     def dequantize(values, scales):
         spread = scales.repeat_interleave(128, -1).repeat_interleave(128, -2)
-        return values.float() * spread[..., : values.shape[-2], : values.shape[-1]]
+        return values.view(FP8).float() * spread[..., : values.shape[-2], : values.shape[-1]]
 
     halves = (tensor.unflatten(1, (2, -1)) for tensor in (cast.gate_up, cast.gate_up_scales))
     assert_identical(dequantize(*halves), round_to_fp8(gate_up.unflatten(1, (2, -1)), (128, 128)))
     assert_identical(dequantize(cast.down, cast.down_scales), round_to_fp8(down, (128, 128)))
-    assert_identical(cast.gate_up_transposed.float(), cast.gate_up.float().mT)
-    assert_identical(cast.down_transposed.float(), cast.down.float().mT)
+    assert_identical(cast.gate_up_transposed, cast.gate_up.mT)
+    assert_identical(cast.down_transposed, cast.down.mT)

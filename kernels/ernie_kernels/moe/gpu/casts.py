@@ -25,6 +25,16 @@ def scale_for(largest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def to_fp8(values: tl.tensor) -> tl.tensor:
+    """The nearest E4M3 to each fp32 value."""
+    if not tl.target_info.cuda_capability_geq(9):
+        # There Triton goes through fp16, which rounds twice. Keeping the lost bits as one odd bit makes that harmless.
+        bits = values.to(tl.int32, bitcast=True)
+        values = ((bits | ((bits & 0x1FFF) + 0x1FFF)) & -0x2000).to(tl.float32, bitcast=True)
+    return values.to(tl.float8e4nv)
+
+
+@triton.jit
 def load_block(
     values: tl.tensor,
     scales: tl.tensor,
@@ -59,7 +69,7 @@ def store_block(
         tl.static_assert(COLUMNS == FP8_BLOCK)
         scale, inverse = scale_for(tl.max(magnitude_bits(tile), 1))
         tl.store(scales + rows * ((WIDTH + COLUMNS - 1) // COLUMNS) + block, scale, live)
-        tile *= inverse[:, None]
+        tile = to_fp8(tile * inverse[:, None])
     columns = block * COLUMNS + tl.arange(0, COLUMNS)
     inside = live[:, None] & (columns < WIDTH)[None, :]
     tl.store(values + rows[:, None] * WIDTH + columns[None, :], tile.to(values.dtype.element_ty), inside)
@@ -110,7 +120,7 @@ def _quantize_weights(
     rows += part % PARTS * HEIGHT
     tile = tl.load(weights + start + (rows * WIDTH + columns), inside, 0.0).to(tl.float32)
     scale, inverse = scale_for(tl.max(magnitude_bits(tile)))
-    codes = (tile * inverse).to(tl.float8e4nv)
+    codes = to_fp8(tile * inverse)
     tl.store(scales + program, scale)
     tl.store(values + start + (rows * WIDTH + columns), codes, inside)
     tl.store(transposed + start + (columns * (PARTS * HEIGHT) + rows), codes, inside)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ernie_kernels.moe.gpu.casts import load_block, store_block
 from ernie_kernels.moe.gpu.permutation import count_tiles, find_tile
-from ernie_kernels.moe.gpu.tiles import Tile, choose_tile
+from ernie_kernels.moe.gpu.tiles import Tile, choose_tile, split_rows
 from ernie_kernels.moe.operands import Layout, Operand
 
 GROUP = tl.constexpr(8)
@@ -22,20 +22,17 @@ def _grid(layout: Layout, tile: Tile, blocks: int) -> tuple[int]:
 def _find_work(
     offsets: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr, BLOCKS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """This program's expert, block of columns, rows, which of them are live, and whether any is.
-
-    The rows that are not live repeat the expert's last, so that they may be read without a mask.
-    """
+    """This program's expert, block of columns and first row, and the end of that expert's rows."""
     program = tl.program_id(0)
     expert, begin, end = find_tile(offsets, program // (GROUP * BLOCKS) * GROUP + program % GROUP, EXPERTS, ROWS)
+    return expert.to(tl.int64), program // GROUP % BLOCKS, begin, end
+
+
+@triton.jit
+def _span(begin: tl.tensor, end: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Rows from `begin`, and which are live. The others repeat the last, so that they may be read without a mask."""
     rows = begin + tl.arange(0, ROWS)
-    return (
-        expert.to(tl.int64),
-        program // GROUP % BLOCKS,
-        tl.minimum(rows, end - 1).to(tl.int64),
-        rows < end,
-        begin < end,
-    )
+    return tl.minimum(rows, end - 1).to(tl.int64), rows < end
 
 
 @triton.jit
@@ -133,9 +130,10 @@ def _project_up(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    expert, block, rows, live, busy = _find_work(offsets, EXPERTS, ROWS, (WIDTH + COLUMNS - 1) // COLUMNS)
-    if not busy:
+    expert, block, begin, end = _find_work(offsets, EXPERTS, ROWS, (WIDTH + COLUMNS - 1) // COLUMNS)
+    if begin >= end:
         return
+    rows, live = _span(begin, end, ROWS)
     slots = tl.load(slot_of_row + rows)
     tokens = (slots // top_k).to(tl.int64)
     if weight_scales is None:
@@ -213,9 +211,10 @@ def _project(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    expert, block, rows, live, busy = _find_work(offsets, EXPERTS, ROWS, (SIZE + COLUMNS - 1) // COLUMNS)
-    if not busy:
+    expert, block, begin, end = _find_work(offsets, EXPERTS, ROWS, (SIZE + COLUMNS - 1) // COLUMNS)
+    if begin >= end:
         return
+    rows, live = _span(begin, end, ROWS)
     product = _multiply_block(
         left, left_scales, rows, weights, weight_scales, expert, block, PARTS, WIDTH, SIZE, PARTS == 2, COLUMNS, STEP
     )
@@ -256,25 +255,29 @@ def _project_back(
     STEP: tl.constexpr,
 ) -> None:
     BLOCKS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    expert, block, rows, live, busy = _find_work(offsets, EXPERTS, ROWS, BLOCKS)
-    if not busy:
+    expert, block, begin, end = _find_work(offsets, EXPERTS, ROWS, BLOCKS)
+    if begin >= end:
         return
-    slots = tl.load(slot_of_row + rows)
-    tokens = (slots // top_k).to(tl.int64)
-    grad = _multiply_block(
+    rows, live = _span(begin, end, ROWS)
+    tokens = (tl.load(slot_of_row + rows) // top_k).to(tl.int64)
+    product = _multiply_block(
         grads, grad_scales, tokens, weights, weight_scales, expert, block, 1, SIZE, WIDTH, True, COLUMNS, STEP
     )
-    weight = tl.load(routing + slots)[:, None]
-    gate = load_block(hidden, hidden_scales, 2 * rows, live, block, WIDTH, COLUMNS)
-    up = load_block(hidden, hidden_scales, 2 * rows + 1, live, block, WIDTH, COLUMNS)
-    opening = tl.sigmoid(gate)
-    silu = gate * opening
-    tl.store(grad_routing_parts + slots.to(tl.int64) * BLOCKS + block, tl.sum(grad * (silu * up), 1), live)
-    store_block(activations, activation_scales, rows, live, block, WIDTH, silu * up * weight)
-    grad *= weight
-    store_block(grad_hidden, grad_hidden_scales, 2 * rows + 1, live, block, WIDTH, grad * silu)
-    grad_gate = grad * up * (opening + silu * (1 - opening))
-    store_block(grad_hidden, grad_hidden_scales, 2 * rows, live, block, WIDTH, grad_gate)
+    halves = split_rows(product)
+    for half in tl.static_range(2):
+        rows, live = _span(begin + half * (ROWS // 2), end, ROWS // 2)
+        grad, slots = halves[half], tl.load(slot_of_row + rows)
+        weight = tl.load(routing + slots)[:, None]
+        gate = load_block(hidden, hidden_scales, 2 * rows, live, block, WIDTH, COLUMNS)
+        up = load_block(hidden, hidden_scales, 2 * rows + 1, live, block, WIDTH, COLUMNS)
+        opening = tl.sigmoid(gate)
+        silu = gate * opening
+        tl.store(grad_routing_parts + slots.to(tl.int64) * BLOCKS + block, tl.sum(grad * (silu * up), 1), live)
+        store_block(activations, activation_scales, rows, live, block, WIDTH, silu * up * weight)
+        grad *= weight
+        store_block(grad_hidden, grad_hidden_scales, 2 * rows + 1, live, block, WIDTH, grad * silu)
+        grad_gate = grad * up * (opening + silu * (1 - opening))
+        store_block(grad_hidden, grad_hidden_scales, 2 * rows, live, block, WIDTH, grad_gate)
 
 
 def project_back(

@@ -76,7 +76,7 @@ def _route_backward(
     EXPERTS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """The weights are a softmax over the chosen experts alone, unless the floor divides: then it is over all experts."""
+    """The weights are a softmax over the chosen experts alone, or over all experts where the floor divides."""
     token, experts, probabilities = _softmax(logits, tokens, EXPERTS, TOKENS)
     times, grads = tl.zeros(probabilities.shape, tl.float32), tl.zeros(probabilities.shape, tl.float32)
     for choice in range(top_k):

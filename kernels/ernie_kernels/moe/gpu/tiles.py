@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from ernie_kernels import backend
@@ -32,3 +34,9 @@ def choose_tile(factors: Tensor, wide: bool = True) -> Tile:
     if capability == 90:
         return Tile(128, 256 if wide else 128, 64, 8, 4)
     return Tile(128, 128, 32, 8, 4)
+
+
+@triton.jit
+def split_rows(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The upper and lower halves of a tile. Finishing one before the other keeps a kernel within its registers."""
+    return tl.split(tl.permute(tl.reshape(tile, (2, tile.shape[0] // 2, tile.shape[1])), (1, 2, 0)))

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ernie_kernels.moe.gpu.casts import FP8_BLOCK, load_block, magnitude_bits, scale_for
+from ernie_kernels.moe.gpu.casts import FP8_BLOCK, load_block, magnitude_bits, scale_for, to_fp8
 from ernie_kernels.moe.gpu.permutation import count_tiles, find_tile, first_tile
-from ernie_kernels.moe.gpu.tiles import choose_tile
+from ernie_kernels.moe.gpu.tiles import choose_tile, split_rows
 from ernie_kernels.moe.operands import BLOCK, FP8, Layout, Operand, count_blocks
 
 
@@ -48,12 +48,12 @@ def _transpose(
     columns = block * FP8_BLOCK + span
     places = (tile.to(tl.int64) * PARTS + part) * WIDTH + columns
     tl.store(result_scales + places, scale, columns < WIDTH)
-    codes = (square * inverse[None, :]).to(tl.float8e4nv)
+    codes = to_fp8(square * inverse[None, :])
     tl.store(result + places[None, :] * FP8_BLOCK + span[:, None], codes, (columns < WIDTH)[None, :])
 
 
 def _by_columns(rows: Operand, slots: Tensor | None, layout: Layout) -> Operand:
-    """FP8 rows cast again in blocks of 128x1, as zero-padded tiles [tiles, columns, 128]. Plain rows stay as they are."""
+    """FP8 rows cast again in blocks of 128x1, as zero-padded tiles [tiles, columns, 128]. Plain rows are left alone."""
     if rows.scales is None:
         return rows
     tiles, width, columns = count_tiles(layout, BLOCK), rows.values.shape[-1], math.prod(rows.values.shape[1:])
@@ -90,7 +90,8 @@ def _weight_gradient(
     begin, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
     if ACCUMULATE and begin == end:
         return
-    rows = program // ACROSS % DOWN * ROWS + tl.arange(0, ROWS)
+    top = program // ACROSS % DOWN * ROWS
+    rows = top + tl.arange(0, ROWS)
     columns = program % ACROSS * COLUMNS + tl.arange(0, COLUMNS)
     in_rows, in_columns, depth = rows < HEIGHT, columns < WIDTH, tl.arange(0, STEP)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -111,11 +112,13 @@ def _weight_gradient(
             row_scales = tl.load(left_scales + tile * HEIGHT + rows, in_rows, 0.0)
             column_scales = tl.load(right_scales + tile * WIDTH + columns, in_columns, 0.0)
             total += tl.dot(a, b) * row_scales[:, None] * column_scales[None, :]
-    places = result + expert.to(tl.int64) * (HEIGHT * WIDTH) + (rows[:, None] * WIDTH + columns[None, :])
-    inside = in_rows[:, None] & in_columns[None, :]
-    if ACCUMULATE:
-        total += tl.load(places, inside, 0.0)
-    tl.store(places, total.to(result.dtype.element_ty), inside)
+    halves = split_rows(total)
+    for half in tl.static_range(2):
+        rows = top + half * (ROWS // 2) + tl.arange(0, ROWS // 2)[:, None]
+        places = result + expert.to(tl.int64) * (HEIGHT * WIDTH) + (rows * WIDTH + columns[None, :])
+        inside = (rows < HEIGHT) & in_columns[None, :]
+        sums = halves[half] + tl.load(places, inside, 0.0) if ACCUMULATE else halves[half]
+        tl.store(places, sums.to(result.dtype.element_ty), inside)
 
 
 def weight_gradients(
@@ -128,7 +131,7 @@ def weight_gradients(
     grad_down: Tensor | None,
     accumulate: bool,
 ) -> None:
-    """Writes, or adds, grad_hidden^T inputs and grads^T activations, where `inputs` and `grads` have a row per token."""
+    """Writes, or adds, grad_hidden^T inputs and grads^T activations, where inputs and grads have a row per token."""
     products = [
         (grad_hidden, None, inputs, layout.slots, grad_gate_up),
         (grads, layout.slots, activations, None, grad_down),
