@@ -83,10 +83,9 @@ def _checked_statistics(
         check_one_device(weight=weight, accumulate_into=bucket)
         if bucket.dtype != torch.float32 or bucket.shape != weight.shape or not bucket.is_contiguous():
             raise ValueError(f"accumulate_into must be contiguous float32 of the weight's shape, {list(weight.shape)}")
-    rows = hidden.reshape(-1, weight.shape[1])
-    return _logit_statistics(rows, weight, targets.reshape(-1), vocab_start, temperature, bucket).view(
-        *targets.shape, 3
-    )
+    inputs = (hidden.reshape(-1, weight.shape[1]), weight, targets.reshape(-1), vocab_start, temperature)
+    statistics = _logit_statistics(*inputs) if bucket is None else _Accumulating.apply(bucket, *inputs)
+    return statistics.view(*targets.shape, 3)
 
 
 def _refuse_unknown(targets: Tensor, vocabulary: int) -> None:
@@ -105,9 +104,9 @@ def _local_targets(targets: Tensor, vocab_start: int | None, weight: Tensor) -> 
 
 @torch.library.custom_op("ernie::logit_statistics", mutates_args=())
 def _logit_statistics(
-    hidden: Tensor, weight: Tensor, targets: Tensor, vocab_start: int | None, temperature: float, bucket: Tensor | None
+    hidden: Tensor, weight: Tensor, targets: Tensor, vocab_start: int | None, temperature: float
 ) -> Tensor:
-    """With no `vocab_start` the weight is the whole vocabulary. Only backward uses `bucket`."""
+    """With no `vocab_start`, the weight is the whole vocabulary."""
     if vocab_start is None:
         _refuse_unknown(targets, len(weight))
     statistics = hidden.new_empty(len(hidden), 3, dtype=torch.float32)
@@ -145,19 +144,34 @@ def _logit_statistics_backward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    # The bucket is a destination, not a saved value: it may change before backward, which autograd would refuse.
-    hidden, weight, targets, ctx.vocab_start, ctx.temperature, ctx.bucket = inputs
+    hidden, weight, targets, ctx.vocab_start, ctx.temperature = inputs
     ctx.save_for_backward(hidden, weight, targets, output)
 
 
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    hidden, weight, targets, statistics = ctx.saved_tensors
-    returned = ctx.bucket is None and ctx.needs_input_grad[1]
-    grad_weight = weight.new_zeros(weight.shape, dtype=torch.float32) if returned else ctx.bucket
-    grad_hidden = _logit_statistics_backward(
-        grad, hidden, weight, targets, statistics, ctx.vocab_start, ctx.temperature, grad_weight
-    )
-    return grad_hidden, grad_weight.to(weight.dtype) if returned else None, None, None, None, None
+    hidden, weight, *others = ctx.saved_tensors
+    sums = weight.new_zeros(weight.shape, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+    grad_hidden = _logit_statistics_backward(grad, hidden, weight, *others, ctx.vocab_start, ctx.temperature, sums)
+    return grad_hidden, None if sums is None else sums.to(weight.dtype), None, None, None
+
+
+class _Accumulating(torch.autograd.Function):
+    """`_logit_statistics`, with the weight's gradient added to a bucket.
+
+    The bucket changes between forward and backward, which autograd refuses for a saved tensor. `torch.compile` saves
+    whatever an op's own backward uses, but exempts an attribute of a Function's context.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, bucket: Tensor, *inputs: Any) -> Tensor:
+        ctx.bucket, statistics = bucket, _logit_statistics(*inputs)
+        _save(ctx, inputs, statistics)
+        return statistics
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden = _logit_statistics_backward(grad, *ctx.saved_tensors, ctx.vocab_start, ctx.temperature, ctx.bucket)
+        return None, grad_hidden, None, None, None, None
 
 
 _logit_statistics.register_fake(lambda hidden, *_: hidden.new_empty(hidden.shape[0], 3, dtype=torch.float32))

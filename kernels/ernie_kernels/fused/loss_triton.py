@@ -40,9 +40,9 @@ def statistics_backward(
         _row_gradient[(len(logits),)](
             logits, targets[tokens], terms[:, tokens], grad, scale, words.start, len(hidden), **_row_shape(logits)
         )
-        _multiply(grad, weight[words], grad_hidden[tokens], beta=1)
+        _multiply(grad, weight[words], grad_hidden[tokens], add=True)
         if grad_weight is not None:
-            _multiply(grad.T, hidden[tokens], grad_weight[words], beta=1)
+            _multiply(grad.T, hidden[tokens], grad_weight[words], add=True)
 
 
 def _tile_buffer(hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -57,15 +57,18 @@ def _logit_tiles(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, slice,
         for first_token in range(0, len(hidden), TILE_TOKENS):
             tokens, words = slice(first_token, first_token + TILE_TOKENS), slice(first_word, first_word + TILE_WORDS)
             left, right = hidden[tokens], weight[words]
-            yield tokens, words, _multiply(left, right.T, buffer[: len(left), : len(right)], beta=0)
+            yield tokens, words, _multiply(left, right.T, buffer[: len(left), : len(right)], add=False)
 
 
-def _multiply(left: Tensor, right: Tensor, out: Tensor, beta: int) -> Tensor:
-    """`out = beta * out + left @ right` in fp32."""
-    if left.is_cuda and left.dtype != torch.float32:
-        return torch.addmm(out, left, right, out_dtype=torch.float32, beta=beta, out=out)
-    # Only cuBLAS has that product of mixed types; the interpreter's tensors are on a CPU.
-    return torch.addmm(out, left.float(), right.float(), beta=beta, out=out)
+def _multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool) -> Tensor:
+    """Writes `left @ right` to the fp32 `out`, or adds it."""
+    if left.is_cpu:
+        # Under the interpreter. Only cuBLAS multiplies 16-bit factors into fp32.
+        product = torch.mm(left.float(), right.float(), out=out.new_empty(out.shape))
+        return out.add_(product) if add else out.copy_(product)
+    if left.dtype == torch.float32:
+        return torch.addmm(out, left, right, beta=int(add), out=out)
+    return torch.addmm(out, left, right, out_dtype=torch.float32, beta=int(add), out=out)
 
 
 def _row_shape(logits: Tensor) -> dict[str, int]:

@@ -48,6 +48,7 @@ def test_compiles_to_one_graph(case, device):
     ops.check_compiled(case.op, case.inputs(5, 16, device=device), case.inputs(5, 16, device=device))
 
 
+@pytest.mark.parametrize("device", ["native", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 def test_inductor_compiles_all_ops_together(device):
     def chain(x, table, weight, head, targets):
         turned = CASES["uni_rope"].op(x, table).flatten(2)
@@ -73,7 +74,7 @@ def registered_calls(device):
         "uni_rope": (*CASES["uni_rope"].inputs(3, 8, device=device), False),
         "swiglu": (x,),
         "swiglu_backward": (residual.detach()[..., :4], x.detach()),
-        "logit_statistics": (randn(3, 8, device=device), head, targets[0].abs(), 5, 0.7, None),
+        "logit_statistics": (randn(3, 8, device=device), head, targets[0].abs(), 5, 0.7),
         "logit_statistics_backward": (statistics.clone(), *scored, statistics, 5, 0.7, torch.zeros_like(head)),
     }
 

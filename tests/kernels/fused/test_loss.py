@@ -123,15 +123,16 @@ WRAPPERS = {
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_micro_batches_add_into_a_bucket_that_changes_meanwhile(device, wrapper):
+    torch.compiler.reset()
     hidden, weight, targets = loss_inputs(5, 16, device=device)
     bucket = torch.zeros(weight.numel() + 6, device=device)
     view = bucket[3:-3].view(weight.shape)
 
     @WRAPPERS[wrapper]
-    def loss(hidden, weight, targets, view):
+    def loss(hidden, weight, targets):
         return linear_cross_entropy(hidden, weight, targets, accumulate_into=view).log_probs.sum()
 
-    losses = [loss(hidden[index], weight, targets[index], view) for index in range(2)]
+    losses = [loss(hidden[index], weight, targets[index]) for index in range(2)]
     bucket += 1
     for value in losses:
         value.backward()
