@@ -1,0 +1,115 @@
+"""A whole training step, optimizer included, beside transformers on the same model and the same synthetic tokens."""
+
+import gc
+import importlib.util
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.measure import OURS, Options, Result, race
+from benchmarks.peer_model import build_peer
+from megatron_ernie.config import read_config
+from megatron_ernie.parallel.mesh import Mesh
+from megatron_ernie.parallel.world import World
+from megatron_ernie.sequence.layout import batch_from_tokens
+from megatron_ernie.training.device import choose_precision, peak_flops
+from megatron_ernie.training.settings import Config
+from megatron_ernie.training.trainer import Trainer
+
+ABLATION = Path(__file__).parents[1] / "examples" / "ablation-3b.yaml"
+HEADLINE = "layers=4 hidden=256 heads=4 kv_heads=4 experts=64 experts_per_token=4 expert_width=128 shared_experts=1"
+ANOTHER = "layers=6 hidden=384 heads=6 kv_heads=2 experts=24 experts_per_token=3 expert_width=192 dense_layers=1"
+
+Step = Callable[[], object]
+
+
+def run(options: Options) -> Iterator[Result]:
+    if options.device.type == "cuda":
+        yield _compare("ablation-3b", "", 32_768, 4 if options.quick else 32, 8192, options)
+        return
+    yield _compare("hidden 256, top-4 of 64", HEADLINE, 4096, 1, 2048, options)
+    if not options.quick:
+        yield _compare("hidden 256, top-4 of 64", HEADLINE, 4096, 4, 512, options)
+        yield _compare("hidden 384, top-3 of 24", ANOTHER, 10_000, 3, 1000, options)
+
+
+def _compare(name: str, shape: str, vocab_size: int, sequences: int, length: int, options: Options) -> Result:
+    """Each sequence is one document, so both sides compute full causal attention."""
+    device, on_gpu = options.device, options.device.type == "cuda"
+    overrides = [f"model.{setting}" for setting in shape.split()] + [f"train.micro_batch={1 if on_gpu else sequences}"]
+    config = read_config(Config, ABLATION, overrides)
+    tokens = torch.randint(vocab_size, (sequences, length + 1), generator=torch.Generator().manual_seed(0)).to(device)
+    precision = choose_precision("auto", device)
+
+    makers = {f"{OURS} {precision}": partial(_our_step, config, vocab_size, tokens, precision)}
+    if on_gpu and torch.cuda.get_device_capability(device) >= (8, 9):
+        makers[f"{OURS} fp8"] = partial(_our_step, config, vocab_size, tokens, "fp8")
+    notes = {}
+    if importlib.util.find_spec("transformers") is None:
+        notes["transformers"] = "not installed"
+    else:
+        peer = partial(_peer_step, config, vocab_size, tokens, precision)
+        makers["transformers grouped_mm"] = partial(peer, compiled=False)
+        if not options.quick:
+            makers["transformers grouped_mm, compiled"] = partial(peer, compiled=True)
+
+    seconds = (
+        _one_at_a_time(makers, device, notes) if on_gpu else race({key: make() for key, make in makers.items()}, device)
+    )
+    if peak := peak_flops(device):
+        flops = config.model.training_flops(vocab_size, sequences * length, sequences * length * (length + 1) / 2)
+        notes |= {key: f"MFU {flops / time / peak:.1%}" for key, time in seconds.items()}
+    return Result(f"{name}, {sequences} x {length} tokens", seconds, sequences * length, "tokens/s", notes)
+
+
+def _one_at_a_time(
+    makers: dict[str, Callable[[], Step]], device: torch.device, notes: dict[str, str]
+) -> dict[str, float]:
+    """Each contender fills most of the card."""
+    seconds = {}
+    for name, make in makers.items():
+        try:
+            seconds |= race({name: make()}, device, rounds=3)
+        except torch.OutOfMemoryError:
+            notes[name] = "out of memory"
+        gc.collect()
+        torch.cuda.empty_cache()
+    return seconds
+
+
+def _trainer(config: Config, vocab_size: int, device: torch.device, precision: str) -> Trainer:
+    trainer = Trainer(config, vocab_size, Mesh(config.parallel, World(), device, config.model.kv_heads), precision)
+    trainer.initialize()
+    return trainer
+
+
+def _our_step(config: Config, vocab_size: int, tokens: Tensor, precision: str) -> Step:
+    return partial(_trainer(config, vocab_size, tokens.device, precision).step, batch_from_tokens(tokens), 1)
+
+
+def _peer_step(config: Config, vocab_size: int, tokens: Tensor, precision: str, compiled: bool) -> Step:
+    """fp32 master weights under autocast, clipping and fused AdamW, as transformers' own trainer has them."""
+    weights = _trainer(config, vocab_size, torch.device("cpu"), "fp32").model.state_dict()
+    options = {"attn_implementation": "sdpa", "experts_implementation": "grouped_mm"}
+    model = build_peer(config.model, vocab_size, weights, **options).to(tokens.device)
+    lr = config.optimizer.lr / config.schedule.warmup_steps
+    optimizer = torch.optim.AdamW(model.parameters(), lr, config.optimizer.betas, weight_decay=0.1, fused=True)
+    forward: Any = torch.compile(model) if compiled else model
+    micro_batches = tokens.split(config.train.micro_batch)
+
+    def step() -> float:
+        for rows in micro_batches:
+            inputs, targets = rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
+            with torch.autocast(tokens.device.type, torch.bfloat16, enabled=precision == "bf16"):
+                loss = forward(inputs, labels=inputs, shift_labels=targets).loss
+            (loss / len(micro_batches)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step

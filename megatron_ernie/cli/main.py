@@ -1,0 +1,60 @@
+"""The command line. A command imports torch only once its config has been read."""
+
+import logging
+import os
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from megatron_ernie.config import read_config
+from megatron_ernie.errors import UserError
+from megatron_ernie.training.settings import Config
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file, such as examples/tiny-text.yaml.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the file's, such as train.steps=100."),
+]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"megatron-ernie {version('megatron-ernie')}")
+        raise typer.Exit
+
+
+@app.callback()
+def ernie(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Train ultra-sparse mixtures of experts in the manner of ERNIE 5.0."""
+
+
+@app.command()
+def train(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Train a model. The same command again resumes its run.
+
+    On several ranks: torchrun --nproc-per-node N -m megatron_ernie train CONFIG
+    """
+    settings = read_config(Config, config, overrides or ())
+    from megatron_ernie.training import run
+
+    run.train(settings)
+
+
+def main() -> None:
+    leads_node = os.environ.get("LOCAL_RANK", "0") == "0"
+    logging.basicConfig(format="warning: %(message)s", level=logging.WARNING if leads_node else logging.ERROR)
+    try:
+        app(prog_name="ernie")
+    except UserError as error:
+        if not leads_node:
+            time.sleep(10)  # If the node's first rank has met it too, torchrun ends this one first: one message.
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

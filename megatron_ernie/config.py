@@ -1,0 +1,143 @@
+"""Reading a YAML config with `key=value` overrides into settings, and saying plainly what is wrong with it."""
+
+import difflib
+import re
+from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from megatron_ernie.errors import UserError
+from megatron_ernie.settings import Settings
+
+S = TypeVar("S", bound=Settings)
+
+MAX_BYTES = 2**24
+
+
+def read_config(kind: type[S], path: Path, overrides: Sequence[str] = ()) -> S:
+    values = _read_file(path)
+    for override in overrides:
+        _apply(override, values)
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        # A misspelt key is the likely cause of any other complaint.
+        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        raise UserError(_explain(first, kind, path)) from error
+
+
+def config_text(settings: Settings) -> str:
+    """YAML with every key, which `read_config` reads back."""
+    return yaml.dump(settings.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
+# YAML 1.1 wants a dot and a sign in 1e-4 or 2.5e9, and reads 010 as eight.
+for _dialect in (_Loader, _Dumper):
+    _dialect.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^\d+(\.\d*)?[eE][-+]?\d+$"), "0123456789")
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: _integer(node.value))
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+
+
+def _integer(text: str) -> int | str:
+    """Plain decimal numbers are integers. The rest stays text, which a numeric key then reads as decimal or refuses."""
+    return int(text) if re.fullmatch(r"[-+]?(0|[1-9]\d{0,30})", text) else text
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"the config {path} cannot be read: {error.strerror}.") from error
+    if len(content) > MAX_BYTES:
+        raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MiB, so it is no config. Name a YAML file.")
+    values = _parse(content, str(path))
+    if not isinstance(values, dict):
+        state = "is empty" if values is None else "is not a config"
+        raise UserError(f"{path} {state}. It should be YAML with sections such as run, data, model and train.")
+    return values
+
+
+def _parse(content: bytes | str, origin: str) -> Any:
+    try:
+        return yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark and isinstance(content, bytes) else ""
+        raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{origin} is not YAML text. Save it as UTF-8.") from error
+    except RecursionError as error:
+        raise UserError(f"{origin} is nested too deeply to be a config.") from error
+
+
+def _apply(override: str, values: dict[str, Any]) -> None:
+    key, equals, text = override.partition("=")
+    *sections, name = parts = key.strip().split(".")
+    if not equals or not all(parts):
+        raise UserError(f"the override {override} is not of the form key=value, such as train.steps=100.")
+    for depth, section in enumerate(sections):
+        inner = {} if values.get(section) is None else values[section]
+        if not isinstance(inner, dict):
+            whole = ".".join(sections[: depth + 1])
+            raise UserError(f"{key} cannot be set, as {whole} is {inner} and has no keys. Override {whole} as a whole.")
+        values[section] = values = dict(inner)  # A copy, as YAML anchors may share a section.
+    # Only lists, mappings and quoted text go through all of YAML: a path or a glob may hold any of * # : as it is.
+    plain = not text.startswith(("[", "{", '"', "'")) and not re.fullmatch(r"[\w.+~-]*", text)
+    values[name] = text if plain else _parse(text, f"the override {override}")
+
+
+def _explain(error: ErrorDetails, kind: type[Settings], path: Path) -> str:
+    key = ".".join(str(part) for part in error["loc"])
+    if error["type"] == "extra_forbidden":
+        return f"{key} is not a setting. {_suggestion(error['loc'], kind)}"
+    if error["type"] == "missing":
+        return f"{key} is not set. Add it to {path}, or pass {key}=..."
+    if error["type"] == "value_error":
+        message = str(error["ctx"]["error"])
+        return message if f"{key}." in message or not key else f"{key}: {message}"
+    if error["type"] == "model_type":
+        return f"{key} is a section with keys of its own, and cannot be {error['input']!r:.80}."
+    return f"{key}={error['input']!r:.80} is not valid: {error['msg'].replace('Input', 'it', 1)}."
+
+
+def _suggestion(location: Sequence[str | int], kind: type[Settings]) -> str:
+    prefix, name = "".join(f"{part}." for part in location[:-1] if isinstance(part, str)), str(location[-1])
+    known = list(_keys(kind))
+    siblings = [key for key in known if key.startswith(prefix) and "." not in key.removeprefix(prefix)]
+    elsewhere = [key for key in known if key.rpartition(".")[2] == name]
+    close = difflib.get_close_matches(name, [key.removeprefix(prefix) for key in siblings], n=1, cutoff=0.7)
+    if prefix + name in known:
+        return "In a file, write each section as its own indented block."
+    if guess := [prefix + each for each in close] or elsewhere:
+        return f"Did you mean {guess[0]}?"
+    return f"The choices are {', '.join(siblings)}."
+
+
+def _keys(annotation: Any) -> Iterator[str]:
+    """The dotted keys of all settings classes within a type."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield name
+            yield from (f"{name}.{key}" for key in _keys(field.annotation))
+    for argument in get_args(annotation):
+        yield from _keys(argument)

@@ -1,0 +1,109 @@
+"""The transformer, or this rank's stages of it. On text it computes what transformers' ERNIE 4.5 MoE does."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megatron_ernie.model.layers import Attention, DenseMLP, Norm
+from megatron_ernie.model.moe import MixtureOfExperts, RoutedExperts, Router
+from megatron_ernie.model.rows import Rows
+from megatron_ernie.model.settings import ModelSettings
+from megatron_ernie.parallel.sharding import Placement, Weight, named_weights
+from megatron_ernie.parallel.tensor import embed, score
+
+
+class Block(nn.Module):
+    def __init__(self, settings: ModelSettings, place: Placement, mlp: nn.Module) -> None:
+        super().__init__()
+        self.attention_norm = Norm(settings, place)
+        self.attention = Attention(settings, place)
+        self.mlp_norm = Norm(settings, place)
+        self.mlp = mlp
+
+    def forward(self, hidden: Tensor, rows: Rows) -> Tensor:
+        normed, hidden = self.mlp_norm.of_sum(self.attention(self.attention_norm(hidden), rows), hidden)
+        return hidden + self.mlp(normed, rows)
+
+
+class NextDepth(nn.Module):
+    """One depth of multi-token prediction: from the previous depth's state and the next token, the state after it."""
+
+    def __init__(self, settings: ModelSettings, place: Placement) -> None:
+        super().__init__()
+        self.embedding_norm = Norm(settings, place)
+        self.hidden_norm = Norm(settings, place)
+        self.projection = place.whole(settings.hidden, 2 * settings.hidden)
+        self.block = Block(settings, place, DenseMLP(settings, place))
+
+    def forward(self, hidden: Tensor, embedded: Tensor, rows: Rows) -> Tensor:
+        joined = torch.cat([self.embedding_norm(embedded), self.hidden_norm(hidden)], dim=-1)
+        return self.block(F.linear(joined, self.projection), rows)
+
+
+class Backbone(nn.Module):
+    """Weights bear the same names on every layout. They are made unfilled: see `initialize`."""
+
+    def __init__(self, settings: ModelSettings, vocab_size: int, place: Placement) -> None:
+        super().__init__()
+        mesh = place.mesh
+        self.settings, self.dtype, self.tp = settings, place.dtype, mesh.tp
+        self.stage_layers = mesh.layout.layers_by_stage(settings.layers)
+        first, last = mesh.pp.index == 0, mesh.pp.index == mesh.pp.size - 1
+
+        at_both_ends = settings.tie_embeddings or settings.mtp_depth > 0
+        if first or (last and at_both_ends):
+            copies = mesh.end_copies if at_both_ends else None
+            self.embedding = place.split(vocab_size, settings.hidden, dim=0, copies=copies)
+        self.layers = nn.ModuleDict()
+        for layers in self.stage_layers[mesh.pp.index :: mesh.pp.size]:
+            for layer in layers:
+                number = layer - settings.dense_layers
+                mlp = DenseMLP(settings, place) if number < 0 else MixtureOfExperts(settings, place, number)
+                self.layers[str(layer)] = Block(settings, place, mlp)
+        if last:
+            self.norm = Norm(settings, place)
+            self.head = None if settings.tie_embeddings else place.split(vocab_size, settings.hidden, dim=0)
+            self.mtp = nn.ModuleList(NextDepth(settings, place) for _ in range(settings.mtp_depth))
+
+    def forward(
+        self, rows: Rows, stage: int = 0, hidden: Tensor | None = None, on_grads: Callable[[str], None] | None = None
+    ) -> Tensor:
+        """Run a stage on the previous stage's `hidden` [own rows, hidden], or the first stage on the tokens.
+
+        In backward, `on_grads` is told each layer of `units` as soon as all its gradients are in.
+        """
+        if hidden is None:
+            hidden = embed(rows.batch.tokens[0], self.tp, self.embedding)
+        for layer in self.stage_layers[stage]:
+            # Autograd runs later nodes first, so a layer is done before the node that made its input.
+            if on_grads and not hidden.is_leaf:
+                hidden.register_hook(lambda _, unit=f"layers.{layer}": on_grads(unit))
+            hidden = self.layers[str(layer)](hidden, rows)
+        return hidden
+
+    def losses(self, hidden: Tensor, rows: Rows) -> Tensor:
+        """From the last stage's output, the cross-entropy [own rows, 1 + MTP depth] of each target."""
+        targets, states = rows.batch.targets[0], [hidden]
+        for depth, module in enumerate(self.mtp):
+            states.append(module(states[-1], embed(targets[:, depth], self.tp, self.embedding), rows))
+        head = self.embedding if self.head is None else self.head
+        scores = (score(self.norm(state), targets[:, depth], self.tp, head) for depth, state in enumerate(states))
+        return -torch.stack([each.log_probs for each in scores], dim=1)
+
+    def units(self) -> dict[str, dict[str, Weight]]:
+        """The weights by layer ("layers.7") or, outside the layers, by top-level name."""
+        units: dict[str, dict[str, Weight]] = {}
+        for name, weight in named_weights(self).items():
+            parts = name.split(".")
+            units.setdefault(".".join(parts[:2]) if parts[0] == "layers" else parts[0], {})[name] = weight
+        return units
+
+    def routers(self) -> dict[str, Router]:
+        return {name: module for name, module in self.named_modules() if isinstance(module, Router)}
+
+    def weights_changed(self) -> None:
+        for module in self.modules():
+            if isinstance(module, RoutedExperts):
+                module.quantized = None

@@ -1,0 +1,100 @@
+"""The mixture-of-experts layer: a router balanced by a bias, routed experts, and shared ones."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ernie_kernels import QuantizedExperts, count_experts, moe_experts, quantize_experts, route, swiglu
+from megatron_ernie.model.rows import Rows
+from megatron_ernie.model.settings import ModelSettings
+from megatron_ernie.parallel.expert import Dispatch
+from megatron_ernie.parallel.group import Group
+from megatron_ernie.parallel.sharding import Placement
+
+
+class Router(nn.Module):
+    """Chooses each token's experts, in fp32. In training it counts its choices, for `rebalance`."""
+
+    bias: Tensor
+    counts: Tensor
+
+    def __init__(self, settings: ModelSettings, place: Placement) -> None:
+        super().__init__()
+        self.weight = place.whole(settings.experts, settings.hidden, dtype=torch.float32)
+        self.register_buffer("bias", self.weight.new_zeros(settings.experts))
+        self.register_buffer("counts", torch.zeros_like(self.bias, dtype=torch.int64), persistent=False)
+
+    def forward(
+        self, x: Tensor, real: Tensor, top_k: int, expert_mask: Tensor | None = None, forced_ids: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Expert ids and routing weights, both [rows, k]. Rows that are not `real` get the id -1."""
+        logits = F.linear(x.float(), self.weight)
+        expert_ids, weights = route(logits, self.bias, top_k, expert_mask=expert_mask, forced_ids=forced_ids)
+        expert_ids = torch.where(real[:, None], expert_ids, -1)
+        if self.training:
+            self.counts += count_experts(expert_ids, len(self.counts))
+        return expert_ids, weights
+
+
+def rebalance(routers: Sequence[Router], group: Group, speed: float) -> Tensor:
+    """Nudge each bias toward the experts that `group` underused since the last call. Returns the counts [routers, E]."""
+    counts = group.all_reduce(torch.stack([router.counts for router in routers]))()
+    # Compared as integers: a float mean would hide a difference of one token in a large batch.
+    nudges = speed * torch.sign(counts.sum(1, keepdim=True) - counts * counts.shape[1])
+    torch._foreach_add_([router.bias for router in routers], list(nudges))
+    torch._foreach_zero_([router.counts for router in routers])
+    return counts
+
+
+class RoutedExperts(nn.Module):
+    """This rank's experts."""
+
+    def __init__(self, settings: ModelSettings, place: Placement) -> None:
+        super().__init__()
+        self.fp8 = place.fp8
+        self.gate_up = place.experts(settings.experts, 2 * settings.expert_width, settings.hidden)
+        self.down = place.experts(settings.experts, settings.hidden, settings.expert_width)
+        self.quantized: QuantizedExperts | None = None
+        """The FP8 weights, kept until the weights change."""
+
+    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        if self.fp8 and self.quantized is None:
+            self.quantized = quantize_experts(self.gate_up.detach(), self.down.detach())
+        grads = None if self.gate_up.grad is None or self.down.grad is None else (self.gate_up.grad, self.down.grad)
+        return moe_experts(
+            x, expert_ids, weights, self.gate_up, self.down, self.fp8, quantized=self.quantized, accumulate_into=grads
+        )
+
+
+class SharedExperts(nn.Module):
+    """One SwiGLU as wide as all shared experts. It is whole on each rank, so it can run while tokens are in flight."""
+
+    def __init__(self, settings: ModelSettings, place: Placement) -> None:
+        super().__init__()
+        width = settings.shared_experts * settings.expert_width
+        self.gate_up = place.whole(2, width, settings.hidden)
+        self.down = place.whole(settings.hidden, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(swiglu(F.linear(x, self.gate_up.flatten(0, 1))), self.down)
+
+
+class MixtureOfExperts(nn.Module):
+    def __init__(self, settings: ModelSettings, place: Placement, number: int) -> None:
+        """`number` counts the MoE layers of the whole model."""
+        super().__init__()
+        self.settings, self.place, self.number = settings, place, number
+        self.router = Router(settings, place)
+        self.experts = RoutedExperts(settings, place)
+        self.shared = SharedExperts(settings, place) if settings.shared_experts else None
+
+    def forward(self, x: Tensor, rows: Rows) -> Tensor:
+        replayed = None if rows.own.experts is None else rows.own.experts[0, :, self.number]
+        expert_ids, weights = self.router(x, rows.own.real[0], self.settings.experts_per_token, forced_ids=replayed)
+        dispatch = Dispatch(self.place.mesh, self.settings.experts, self.place.fp8)
+        arriving = dispatch.send(x, expert_ids, weights)
+        shared = self.shared(x) if self.shared else None
+        routed = dispatch.combine(self.experts(*arriving()))
+        return routed if shared is None else routed + shared

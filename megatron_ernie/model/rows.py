@@ -1,0 +1,51 @@
+"""A micro-batch as one rank sees it."""
+
+import math
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ernie_kernels import ColumnMask, rotary_table
+from megatron_ernie.model.settings import ModelSettings
+from megatron_ernie.parallel.context import balanced_share, chunk_size, fetch_chunks
+from megatron_ernie.parallel.group import Pending
+from megatron_ernie.parallel.mesh import Mesh
+from megatron_ernie.sequence.batch import Batch
+
+
+class Rows:
+    """The micro-batch's sequences end to end, padded to split evenly, and cut down to this rank's part.
+
+    `batch` holds the rows of this CP rank, which all of its TP ranks see inside attention and dense layers.
+    `own` holds this TP rank's share of them, which is all that it sees between layers and in the experts.
+    """
+
+    def __init__(self, batch: Batch, settings: ModelSettings, mesh: Mesh) -> None:
+        self.settings, self.route = settings, None
+        cp, tp, length = mesh.cp, mesh.tp, batch.tokens.numel()
+        chunk = chunk_size(length, cp.size) if cp.size > 1 else 1
+        self.batch = batch.join(multiple=cp.size * math.lcm(chunk, tp.size))
+        self.intervals = self.batch.intervals
+        if cp.size > 1:
+            share = balanced_share(self.intervals[0].cpu().numpy(), chunk, cp.size, cp.index)
+            self.batch = self.batch.take(torch.from_numpy(share.rows).to(mesh.device))
+            self.intervals = torch.from_numpy(share.intervals)[None].to(mesh.device)
+            self.route = share.route(cp, mesh.device)
+        self.count = self.batch.tokens.numel() // tp.size
+        self.own = self.batch.take(slice(tp.index * self.count, (tp.index + 1) * self.count))
+
+    @cached_property
+    def mask(self) -> ColumnMask:
+        return ColumnMask(self.intervals, queries=self.batch.tokens.numel())
+
+    @cached_property
+    def rotary(self) -> Tensor:
+        return rotary_table(self.batch.positions, self.settings.head_dim, self.settings.rope_base)
+
+    def fetch(self, key: Tensor, value: Tensor) -> Pending[tuple[Tensor, ...]]:
+        """From this rank's keys and values [1, rows, heads, dim], those that `mask` describes."""
+        if self.route is None:
+            return lambda: (key, value)
+        pending = fetch_chunks(self.route, key[0], value[0])
+        return lambda: tuple(tensor[None] for tensor in pending())

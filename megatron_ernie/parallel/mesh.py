@@ -1,0 +1,76 @@
+"""Two grids over the same ranks: PP x DP x CP x TP for attention, and PP x expert-DP x EP for routed experts."""
+
+import math
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megatron_ernie.parallel.group import Group
+from megatron_ernie.parallel.settings import ParallelSettings
+from megatron_ernie.parallel.world import World
+
+
+class Mesh:
+    """This rank's device and groups. The last axis of each grid holds neighbouring ranks."""
+
+    def __init__(self, layout: ParallelSettings, world: World, device: torch.device, kv_heads: int) -> None:
+        self.layout, self.world, self.device = layout, world, device
+        self.groups: list[Group] = []
+        ranks = torch.arange(world.size)
+
+        grid = ranks.view(layout.pp, -1, layout.cp, layout.tp)
+        self.pp = self._group("pp", grid, 0)
+        self.dp = self._group("dp", grid, 1)
+        self.cp = self._group("cp", grid, 2)
+        self.tp = self._group("tp", grid, 3)
+        self.replica = self._group("replica", grid, 0, 2, 3)
+        """The ranks that work on the same sequences."""
+
+        # The groups below hold copies of the same weights.
+        self.stage = self._group("stage", grid, 1, 2, 3)
+        self.split_copies = self._group("split copies", grid, 1, 2) if layout.tp > 1 else self.stage
+        self.kv_copies = self.split_copies
+        """With fewer KV heads than TP ranks, neighbouring TP ranks share a head."""
+        if layout.tp > kv_heads:
+            self.kv_copies = self._group("kv copies", grid.unflatten(3, (kv_heads, -1)), 1, 2, 4)
+        self.end_copies = self.split_copies
+        """The first and the last stage together."""
+        if layout.pp > 1:
+            self.end_copies = self._group("end copies", grid[[0, -1]], 0, 1, 2)
+
+        per_node = layout.ranks_per_node or int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
+        within = math.gcd(layout.ep, per_node)
+        expert_grid = ranks.view(layout.pp, -1, layout.ep // within, within)
+        self.expert_copies = self._group("expert copies", expert_grid, 1) if layout.ep > 1 else self.stage
+        self.ep_across = self._group("ep across nodes", expert_grid, 2)
+        self.ep_within = self._group("ep within a node", expert_grid, 3)
+        self.ep_index = self.ep_across.index * within + self.ep_within.index
+        self._connect_pipeline()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum over all ranks."""
+        return self.pp.all_reduce(self.stage.all_reduce(tensor)())()
+
+    def _group(self, name: str, grid: Tensor, *axes: int) -> Group:
+        """The ranks that differ from this one only along `axes`; just this one, if it is not in `grid`."""
+        partition = grid.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))
+        partition = partition.reshape(-1, partition.shape[-1]).tolist()
+        handle = None
+        if len(partition[0]) > 1:
+            timeout = timedelta(minutes=self.layout.timeout_minutes)
+            backend = "nccl" if self.device.type == "cuda" else None
+            handle, _ = dist.new_subgroups_by_enumeration(partition, timeout, backend, group_desc=name)
+        ranks = next((ranks for ranks in partition if self.world.rank in ranks), [self.world.rank])
+        self.groups.append(Group(name, tuple(ranks), ranks.index(self.world.rank), handle))
+        return self.groups[-1]
+
+    def _connect_pipeline(self) -> None:
+        """NCCL needs all ranks in a group's first batch of transfers, and connects each pair when it is first used."""
+        for step in (1, -1) if self.pp.size > 1 else ():
+            sent, received = torch.zeros(2, 1, device=self.device)
+            to, source = (self.pp.index + step) % self.pp.size, (self.pp.index - step) % self.pp.size
+            self.pp.send_receive([(sent, to)], [(received, source)])()
+        self.pp.bytes_sent = 0

@@ -1,0 +1,83 @@
+"""Tensor parallelism. Between layers each TP rank holds its own rows; inside one it holds all rows and some columns."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ernie_kernels import TokenScores, logit_statistics, merge_statistics
+from megatron_ernie.parallel.collectives import gather_rows, sum_and_split_rows, swap_rows
+from megatron_ernie.parallel.group import Group
+from megatron_ernie.parallel.sharding import Weight
+
+
+def column_linear(x: Tensor, group: Group, *weights: Tensor) -> tuple[Tensor, ...]:
+    """Own rows [rows / tp, hidden] to all rows [rows, own outputs], once for each weight [..., own outputs, hidden]."""
+    return _ColumnLinear.apply(x, group, *(weight.flatten(0, -2) for weight in weights))
+
+
+def row_linear(x: Tensor, group: Group, weight: Tensor) -> Tensor:
+    """All rows [rows, own inputs] to own rows [rows / tp, hidden]."""
+    return sum_and_split_rows(F.linear(x, weight), group)
+
+
+def embed(tokens: Tensor, group: Group, table: Weight) -> Tensor:
+    """All rows' ids [rows] to own rows' vectors [rows / tp, hidden], from a table split by vocabulary."""
+    if group.size == 1:
+        return _Lookup.apply(tokens, table)
+    local = tokens - table.sharding.offsets[0]
+    held = local.clamp(0, len(table) - 1)
+    return sum_and_split_rows(_Lookup.apply(held, table) * (held == local)[:, None], group)
+
+
+def score(hidden: Tensor, targets: Tensor, group: Group, head: Weight) -> TokenScores:
+    """Own rows' scores, from own rows' `hidden` and all rows' `targets`. Three numbers a token cross ranks, no logits."""
+    statistics = logit_statistics(
+        gather_rows(hidden, group), head, targets, vocab_start=head.sharding.offsets[0], accumulate_into=head.grad
+    )
+    return merge_statistics(swap_rows(statistics, group).unflatten(0, (group.size, -1)))
+
+
+class _ColumnLinear(torch.autograd.Function):
+    """Saves only this rank's rows, and gathers them again in backward while the input's gradient is computed."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.group = group
+        ctx.save_for_backward(x, *weights)
+        rows = group.all_gather(x)()
+        return tuple(F.linear(rows, weight) for weight in weights)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        gathering = ctx.group.all_gather(x)
+        grad_rows = grads[0] @ weights[0]
+        for grad, weight in zip(grads[1:], weights[1:], strict=True):
+            grad_rows.addmm_(grad, weight)
+        reducing = ctx.group.reduce_scatter(grad_rows)
+        rows = gathering()
+        grad_weights = [grad.T @ rows for grad in grads]
+        return reducing(), None, *grad_weights
+
+
+class _Lookup(torch.autograd.Function):
+    """Adds each row's gradient into the table's fp32 gradient, where there is one, and so builds no second table."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, table: Tensor) -> Tensor:
+        ctx.save_for_backward(rows)
+        ctx.table = table
+        return table.index_select(0, rows)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None]:
+        (rows,), table = ctx.saved_tensors, ctx.table
+        total = torch.zeros_like(table, dtype=torch.float32) if table.grad is None else table.grad
+        # Each of these sums repeated rows in a fixed order on its own device only.
+        if grad.is_cuda:
+            total.index_put_((rows,), grad.to(total.dtype), accumulate=True)
+        else:
+            total.index_add_(0, rows, grad.to(total.dtype))
+        return None, total if table.grad is None else None

@@ -1,0 +1,155 @@
+"""ZeRO-1: weights and fp32 gradients lie in flat buckets, and each rank keeps the AdamW state of one slice of each."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from megatron_ernie.parallel.group import Group, Pending
+from megatron_ernie.parallel.mesh import Mesh
+from megatron_ernie.parallel.sharding import Box, Weight, boxes_of_range
+
+ALIGNMENT = 128
+"""Weights and slices begin at multiples of this many elements, as TMA and vector loads need."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The part of one weight that this rank updates: its elements from `start` on, as flat fp32 views."""
+
+    name: str
+    weight: Weight
+    start: int
+    master: Tensor
+    grad: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+
+    def boxes(self, field: str) -> Iterator[Box]:
+        """One of the four tensors, as views in the shape of the model."""
+        flat, sharding = getattr(self, field), self.weight.sharding
+        for offsets, sizes in boxes_of_range(tuple(self.weight.shape), self.start, self.start + len(flat)):
+            values, flat = flat.tensor_split([math.prod(sizes)])
+            offsets = tuple(inner + outer for inner, outer in zip(offsets, sharding.offsets, strict=True))
+            yield Box(self.name, sharding.shape, offsets, values.view(sizes))
+
+
+class Bucket:
+    """Weights of one dtype with the same copies. It moves them, and their `.grad`, into its own flat storage."""
+
+    def __init__(self, weights: Mapping[str, Weight]) -> None:
+        first = next(iter(weights.values()))
+        self.copies = first.sharding.copies
+        spans = [_round_up(weight.numel(), ALIGNMENT) for weight in weights.values()]
+        share = _round_up(sum(spans), ALIGNMENT * self.copies.size) // self.copies.size
+        self.own = slice(self.copies.index * share, (self.copies.index + 1) * share)
+        self.weights = first.new_zeros(share * self.copies.size)
+        self.grads = torch.zeros_like(self.weights, dtype=torch.float32)
+        self.master = self.weights[self.own].float()  # The same memory, if the weights are fp32.
+        self.moments = self.master.new_zeros(2, share)
+        self.pieces: list[Piece] = []
+        for position, (name, weight) in enumerate(weights.items()):
+            self._adopt(name, weight, sum(spans[:position]))
+
+    def _adopt(self, name: str, weight: Weight, offset: int) -> None:
+        span = slice(offset, offset + weight.numel())
+        weight.data = self.weights[span].view_as(weight)
+        weight.grad_dtype = torch.float32
+        weight.grad = self.grads[span].view_as(weight)
+        start, stop = max(span.start, self.own.start), min(span.stop, self.own.stop)
+        if start < stop:
+            part = slice(start - self.own.start, stop - self.own.start)
+            state = self.master[part], self.grads[start:stop], self.moments[0, part], self.moments[1, part]
+            self.pieces.append(Piece(name, weight, start - offset, *state))
+
+    def reduce(self) -> Pending[Tensor]:
+        return self.copies.reduce_scatter(self.grads, out=self.grads[self.own])
+
+    def publish(self) -> Pending[Tensor]:
+        if self.weights.dtype != torch.float32:
+            self.weights[self.own] = self.master
+        return self.copies.all_gather(self.weights[self.own], out=self.weights)
+
+
+class ZeroAdamW:
+    """AdamW on fp32 master weights. Each element of the model is updated by exactly one rank.
+
+    `units` names the sets of weights whose gradients become final together, such as a layer's.
+    """
+
+    def __init__(self, units: Mapping[str, Mapping[str, Weight]], mesh: Mesh) -> None:
+        self.mesh = mesh
+        self.units = {unit: _buckets(weights) for unit, weights in units.items()}
+        self.buckets = [bucket for buckets in self.units.values() for bucket in buckets]
+        self.pieces = [piece for bucket in self.buckets for piece in bucket.pieces]
+        self.reducing: dict[str, list[Pending[Tensor]]] = {}
+
+    def boxes(self, field: str) -> list[Box]:
+        """This rank's part of "master", "grad", "exp_avg" or "exp_avg_sq"."""
+        return [box for piece in self.pieces for box in piece.boxes(field)]
+
+    def zero_grad(self) -> None:
+        torch._foreach_zero_([bucket.grads for bucket in self.buckets])
+
+    def reduce(self, unit: str) -> None:
+        """Start to sum a unit's gradients, once. All of its copies must reduce their units in the same order."""
+        if unit not in self.reducing:
+            self.reducing[unit] = [bucket.reduce() for bucket in self.units[unit]]
+
+    def finish_reducing(self) -> Tensor:
+        """Sum the remaining gradients, and return the L2 norm of the whole model's."""
+        for unit in self.units:
+            self.reduce(unit)
+        while self.reducing:
+            for wait in self.reducing.popitem()[1]:
+                wait()
+        squares = [_sum_of_squares(bucket.grads[bucket.own]) for bucket in self.buckets]
+        return self.mesh.sum(torch.stack(squares).sum()).sqrt().float()
+
+    def update(
+        self,
+        step: int,
+        *,
+        lr: float,
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float,
+        grad_scale: Tensor | None,
+    ) -> None:
+        """Take update number `step` (from 1) with the gradients divided by `grad_scale`."""
+        for decays in (True, False):
+            if pieces := [piece for piece in self.pieces if piece.weight.sharding.is_matrix == decays]:
+                state = ([getattr(piece, field) for piece in pieces] for field in _ADAM_FIELDS)
+                steps = list(torch.full((len(pieces),), step - 1.0, device=self.mesh.device))
+                adamw(
+                    *state, [], steps, fused=True, grad_scale=grad_scale, amsgrad=False, maximize=False,
+                    lr=lr, beta1=betas[0], beta2=betas[1], eps=eps, weight_decay=weight_decay * decays,
+                )  # fmt: skip
+        self.publish()
+
+    def publish(self) -> None:
+        """Give every copy of the weights the values of the master weights."""
+        for wait in [bucket.publish() for bucket in self.buckets]:
+            wait()
+
+
+_ADAM_FIELDS = ("master", "grad", "exp_avg", "exp_avg_sq")
+
+
+def _buckets(weights: Mapping[str, Weight]) -> list[Bucket]:
+    kinds: dict[tuple[Group, torch.dtype], dict[str, Weight]] = {}
+    for name, weight in weights.items():
+        kinds.setdefault((weight.sharding.copies, weight.dtype), {})[name] = weight
+    return [Bucket(kind) for kind in kinds.values()]
+
+
+def _sum_of_squares(flat: Tensor) -> Tensor:
+    # In two levels: one fp32 sum over millions of elements is off by 1e-4 and more on a CPU, and so depends on the layout.
+    return torch.linalg.vector_norm(flat.view(-1, ALIGNMENT), dim=1).double().square().sum()
+
+
+def _round_up(value: int, step: int) -> int:
+    return -(-value // step) * step

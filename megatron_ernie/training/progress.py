@@ -1,0 +1,60 @@
+"""What the user sees of a run: a bar on a terminal, and plain lines in a log file."""
+
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+SECONDS_BETWEEN_LINES = 10
+
+
+class Display:
+    """A silent one serves the ranks that do not lead."""
+
+    def __init__(self, silent: bool) -> None:
+        self.console = Console(quiet=silent, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self.has_bar = self.console.is_terminal and not silent
+        text = TextColumn("{task.description}", markup=False)
+        columns = BarColumn(20), TaskProgressColumn(), TimeRemainingColumn(), text
+        self.bar = Progress(
+            *columns, console=self.console, transient=True, disable=not self.has_bar, refresh_per_second=4
+        )
+        self.task, self.activity = self.bar.add_task("", total=1), ""
+        self.last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self.has_bar:
+            self.bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.has_bar:
+            self.bar.stop()
+
+    def say(self, line: str) -> None:
+        self.console.print(line)
+        self.last_line = time.monotonic()
+
+    def working(self, activity: str, share: float) -> None:
+        self._advance(activity, share, activity, f"{activity}: {share:.0%}")
+
+    def step(self, metrics: dict[str, float], last_step: int) -> None:
+        line = (
+            f"step {metrics['step']}/{last_step}  loss {metrics['loss/text']:.4f}  lr {metrics['lr']:.1e}  "
+            f"{metrics['tokens_per_s']:,.0f} tokens/s"
+        )
+        line += f"  MFU {metrics['mfu']:.1%}" if "mfu" in metrics else ""
+        if "valid/loss" in metrics:
+            self.say(f"{line}  validation loss {metrics['valid/loss/text']:.4f}")
+        elif metrics["step"] == last_step or self.activity != "training":
+            self.say(line)
+        self._advance("training", metrics["step"] / last_step, line, line)
+
+    def _advance(self, activity: str, share: float, beside_bar: str, line: str) -> None:
+        if activity != self.activity:
+            self.bar.reset(self.task, completed=share)  # type: ignore[arg-type]
+            self.activity = activity
+        self.bar.update(self.task, completed=share, description=beside_bar)
+        if not self.has_bar and time.monotonic() - self.last_line > SECONDS_BETWEEN_LINES:
+            self.say(line)

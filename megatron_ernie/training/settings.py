@@ -1,0 +1,156 @@
+"""The config of `ernie train`, and its sections that belong to the trainer."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from megatron_ernie.checkpoint.settings import CheckpointSettings
+from megatron_ernie.data.settings import DataSettings
+from megatron_ernie.model.settings import ModelSettings
+from megatron_ernie.parallel.settings import ParallelSettings
+from megatron_ernie.settings import Settings
+from megatron_ernie.tokenizers.settings import TokenizerSettings
+
+MAX_MICRO_BATCH_TOKENS = 2**24
+"""Positions are fp32, which counts exactly up to here."""
+
+Folder = Annotated[Path, AfterValidator(Path.expanduser)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class RunSettings(Settings):
+    """Where a run lives."""
+
+    dir: Folder
+    """The run folder, on storage that all nodes share. If it holds this run already, the run resumes."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Decides the initial weights and the order of the data."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes the GPU if the machine has one."""
+    resume_from: Folder | None = None
+    """Another run, or one of its checkpoints, to fork: its weights, optimizer state, step and tokenizer."""
+
+
+class TrainSettings(Settings):
+    """The length of the run and the size of a step. Batches count sequences."""
+
+    steps: PositiveInt | None = None
+    """Optimizer steps in all. Give this or `tokens`."""
+    tokens: PositiveInt | None = None
+    """Tokens in all, rounded up to whole steps."""
+    stop_at: PositiveInt | None = None
+    """Save and exit after this step. The schedule is not changed."""
+    seq_len: PositiveInt = 2048
+    """Positions in a packed sequence."""
+    global_batch: PositiveInt = 8
+    """Sequences in a step, over all ranks. It need not divide by anything."""
+    micro_batch: PositiveInt = 1
+    """Sequences in one pass through the model. It changes speed and memory, not the result."""
+    precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
+    """`auto` is bf16 where that is fast, else fp32. `fp8` is bf16 with FP8 routed experts, emulated on a CPU."""
+    bias_speed: NonNegativeFloat = 1e-3
+    """How far a router's bias moves each step. The paper's long runs use 1e-4; short ones need 1e-3 to 1e-2."""
+    mtp_weight: NonNegativeFloat = 0.3
+    """The weight of the multi-token prediction loss, which is a mean over the depths."""
+    valid_every: PositiveInt = 500
+    """Steps between validations. The last step is validated too."""
+    valid_sequences: PositiveInt | None = 256
+    """The most sequences to validate on. Null takes all."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.steps is None and self.tokens is None:
+            raise ValueError("the run has no length. Set train.steps or train.tokens.")
+        if self.steps is not None and self.tokens is not None:
+            raise ValueError("train.steps and train.tokens are both set. Remove one, or override it with null.")
+        if self.seq_len * min(self.micro_batch, self.global_batch) > MAX_MICRO_BATCH_TOKENS:
+            raise ValueError(
+                f"train.seq_len={self.seq_len} x train.micro_batch={self.micro_batch} is more than the limit of "
+                f"{MAX_MICRO_BATCH_TOKENS:,} tokens in a pass. Lower one of them."
+            )
+        return self
+
+    @property
+    def total_steps(self) -> int:
+        return self.steps or -(-(self.tokens or 0) // (self.seq_len * self.global_batch))
+
+    @property
+    def last_step(self) -> int:
+        """Where this launch ends."""
+        return min(self.total_steps, self.stop_at or self.total_steps)
+
+
+class OptimizerSettings(Settings):
+    """AdamW on fp32 master weights."""
+
+    lr: PositiveFloat = 1e-3
+    """The peak learning rate."""
+    betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """The decay rates of the two moments."""
+    eps: PositiveFloat = 1e-8
+    """Added to the root of the second moment."""
+    weight_decay: NonNegativeFloat = 0.1
+    """Applies to matrices, not to the gains of norms."""
+    clip: PositiveFloat | None = 1.0
+    """The largest gradient norm. Null turns clipping off."""
+
+
+class ScheduleSettings(Settings):
+    """The learning rate over the run."""
+
+    kind: Literal["wsd", "cosine"] = "wsd"
+    """After the warm-up, `wsd` holds the peak and then decays linearly; `cosine` decays all the way."""
+    warmup_steps: NonNegativeInt = 100
+    """Steps of linear rise."""
+    decay_fraction: Share = 0.2
+    """For `wsd`, the last part of the run over which the rate decays."""
+    final_lr_fraction: Share = 0.1
+    """The last step's rate, as a share of the peak."""
+
+
+class LoggingSettings(Settings):
+    """Records besides metrics.jsonl."""
+
+    tensorboard: bool = True
+    """Write the metrics to `tensorboard/` in the run folder."""
+    wandb_project: str | None = None
+    """Also send the config and the metrics to this Weights & Biases project."""
+    profile_steps: tuple[PositiveInt, PositiveInt] | None = None
+    """The first and last step to trace into `profile/` in the run folder, for Perfetto."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.profile_steps and self.profile_steps[0] > self.profile_steps[1]:
+            raise ValueError(f"logging.profile_steps={list(self.profile_steps)} ends before it begins. Swap the two.")
+        return self
+
+
+class Config(Settings):
+    run: RunSettings
+    data: DataSettings
+    tokenizers: TokenizerSettings = TokenizerSettings()
+    model: ModelSettings = ModelSettings()
+    train: TrainSettings
+    parallel: ParallelSettings = ParallelSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    logging: LoggingSettings = LoggingSettings()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_sections(cls, values: Any) -> Any:
+        """A section that is absent or empty is one with no keys, so that a missing key is reported by its full name."""
+        if not isinstance(values, dict):
+            return values
+        return {**values, **{name: {} for name in cls.model_fields if values.get(name) is None}}

@@ -1,0 +1,127 @@
+"""Small configs, synthetic batches, and training on them on any layout."""
+
+import json
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from megatron_ernie.parallel.mesh import Mesh
+from megatron_ernie.parallel.sharding import named_weights
+from megatron_ernie.parallel.world import World
+from megatron_ernie.sequence.batch import Batch
+from megatron_ernie.sequence.layout import Piece, lay_out
+from megatron_ernie.training.feed import deal_samples
+from megatron_ernie.training.layout import check_layout
+from megatron_ernie.training.settings import Config
+from megatron_ernie.training.trainer import Trainer
+
+CPU = torch.device("cpu")
+VOCABULARY = 101
+TINY = {
+    "run": {"dir": "unused", "seed": 1},
+    "data": {"train": "unused"},
+    "model": {
+        "layers": 4, "hidden": 32, "heads": 4, "kv_heads": 2, "head_dim": 16, "experts": 8, "experts_per_token": 3,
+        "expert_width": 16, "shared_experts": 1, "dense_layers": 1, "dense_width": 48, "mtp_depth": 1, "init_std": 0.1,
+    },
+    "train": {"steps": 3, "seq_len": 24, "global_batch": 6, "precision": "fp32", "bias_speed": 0.01},
+    "schedule": {"warmup_steps": 1},
+}  # fmt: skip
+
+
+def tiny_config(**sections):
+    """`TINY`, with the keys of the given sections replaced."""
+    return Config(**{name: TINY.get(name, {}) | sections.get(name, {}) for name in TINY | sections})
+
+
+def make_trainer(config, world=None, device=CPU, vocabulary=VOCABULARY):
+    world = world or World()
+    check_layout(config.parallel, config.model, world.size)
+    mesh = Mesh(config.parallel, world, device, config.model.kv_heads)
+    trainer = Trainer(config, vocabulary, mesh, config.train.precision)
+    trainer.initialize()
+    return trainer
+
+
+def random_batch(config, seed):
+    """A global batch of documents of uneven lengths. Sequences end in padding, and the third is nothing else."""
+    random, length, sequences = np.random.default_rng(seed), config.train.seq_len, []
+    for number in range(config.train.global_batch):
+        filled = 0 if number == 2 else int(random.integers(length * 2 // 3, length + 1))
+        cuts = np.unique([0, filled, *random.integers(0, filled + 1, size=2)])
+        sequences.append([Piece(random.integers(VOCABULARY, size=size + 1), int(size)) for size in np.diff(cuts)])
+    return lay_out(sequences, length, config.model.mtp_depth)
+
+
+def share_of(batch, mesh):
+    """This data-parallel rank's sequences of a global batch."""
+    samples = torch.tensor(deal_samples(range(len(batch.tokens)), mesh.dp.size, mesh.dp.index))
+    padded = {name: torch.cat([value, torch.zeros_like(value[:1])]) for name, value in batch.tensors().items()}
+    return Batch(**{name: value[samples] for name, value in padded.items()}).to(mesh.device)
+
+
+def assemble(boxes):
+    """Whole tensors from boxes, which must hold every element exactly once."""
+    whole, covers = {}, {}
+    for box in boxes:
+        where = tuple(slice(start, start + size) for start, size in zip(box.offsets, box.values.shape, strict=True))
+        whole.setdefault(box.name, torch.zeros(box.shape))[where] = box.values
+        covers.setdefault(box.name, torch.zeros(box.shape))[where] += 1
+    assert all((cover == 1).all() for cover in covers.values())
+    return whole
+
+
+def snapshot(boxes):
+    return [replace(box, values=box.values.to("cpu", copy=True)) for box in boxes]
+
+
+def record_routing(trainer):
+    """A dict that fills with each MoE layer's expert ids, one tensor a pass."""
+    chosen = {}
+    for name, router in trainer.model.routers().items():
+        router.register_forward_hook(lambda _, __, result, name=name: chosen.setdefault(name, []).append(result[0]))
+    return chosen
+
+
+@dataclass
+class Outcome:
+    """A short run, as one rank or all of them saw it."""
+
+    metrics: list
+    grads: list
+    """Boxes of the first step's gradients, before clipping."""
+    state: list
+    """Boxes of the weights, moments and biases at the end."""
+    copies: list
+    """The name, offsets and values of each weight that the model computes with at the end."""
+    routing: dict
+
+
+def train_briefly(world, config, batches, device=CPU):
+    trainer = make_trainer(config, world, device)
+    routing, metrics, grads = record_routing(trainer), [], []
+    update = trainer.optimizer.update
+
+    def keep_grads_and_update(step, **settings):
+        if step == 1:
+            grads.extend(snapshot(trainer.optimizer.boxes("grad")))
+        update(step, **settings)
+
+    trainer.optimizer.update = keep_grads_and_update
+    for step, batch in enumerate(batches, 1):
+        metrics.append(trainer.step(share_of(batch, trainer.mesh), step))
+    weights = named_weights(trainer.model).items()
+    copies = [(name, weight.sharding.offsets, weight.detach().to("cpu", copy=True)) for name, weight in weights]
+    return Outcome(metrics, grads, snapshot(trainer.state(with_copies=False)), copies, routing)
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30)).item()
+
+
+def read_metrics(folder, timings=False):
+    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [
+        {key: value for key, value in line.items() if timings or key not in ("tokens_per_s", "mfu")} for line in lines
+    ]
