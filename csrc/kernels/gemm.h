@@ -193,9 +193,9 @@ struct Right {
   }
 };
 
-// Up to kRows rows of one panel, summed in registers.
+// Up to kRows rows of one panel, summed in registers. Inlined into a large caller, GCC keeps some sums on the stack.
 template <int kRows, class F, class Sink>
-inline void multiply_tile(const Left<F>& left, const Right<F>& right, int64_t row, int64_t column, Sink& sink) {
+[[gnu::noinline]] void multiply_tile(const Left<F>& left, const Right<F>& right, int64_t row, int64_t column, Sink& sink) {
   if constexpr (kRows > 1) {
     if (left.rows - row < kRows) return multiply_tile<kRows - 1>(left, right, row, column, sink);
   }
