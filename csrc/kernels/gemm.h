@@ -221,9 +221,9 @@ template <int kRows, class F, class Sink>
 }
 
 // Calls `sink(row, column, sums, count)` for each vector of left x right, with `count` as `store` takes it.
-// The caller keeps the operands small enough for the L2 cache.
+// The caller keeps the operands small enough for the L2 cache. Inlined, the inner loop would run short of registers.
 template <class F, class Sink>
-void multiply(const Left<F>& left, const Right<F>& right, Sink sink) {
+[[gnu::noinline]] void multiply(const Left<F>& left, const Right<F>& right, Sink sink) {
   for (int64_t column = 0; column < right.columns; column += kPanel) {
     for (int64_t row = 0; row < left.rows; row += kTileRows) multiply_tile<kTileRows>(left, right, row, column, sink);
   }

@@ -156,14 +156,23 @@ constexpr float kLog2E = 1.4426950408889634f;
 
 // 2^x to about 2e-7. It is exactly 0 below -125 (so never subnormal), at most 2^127, and NaN for NaN.
 inline Vec exp2(Vec x) {
+  const auto near_zero = [](Vec fraction) {
+    Vec power = splat(1.32764719e-3f);
+    for (float term : {9.67554133e-3f, 5.55071327e-2f, 2.40221197e-1f, 6.93146967e-1f, 1.0f}) {
+      power = power * fraction + term;
+    }
+    return power;
+  };
+#ifdef __AVX512DQ__
+  Vec bounded = min(splat(127.0f), x), fraction = _mm512_reduce_ps(bounded, _MM_FROUND_NO_EXC);
+  __mmask16 normal = _mm512_cmp_ps_mask(x, splat(-125.0f), _CMP_NLT_UQ);
+  return _mm512_maskz_scalef_ps(normal, near_zero(fraction), bounded - fraction);
+#else
   constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits.
   Vec bounded = min(splat(127.0f), max(splat(-125.0f), x));
   Vec shifted = bounded + kRounder, fraction = bounded - (shifted - kRounder);
-  Vec power = splat(1.32764719e-3f);
-  for (float term : {9.67554133e-3f, 5.55071327e-2f, 2.40221197e-1f, 6.93146967e-1f, 1.0f}) {
-    power = power * fraction + term;
-  }
-  return x < -125.0f ? Vec{} : power * Vec((WordVec(shifted) + 127u) << 23);
+  return x < -125.0f ? Vec{} : near_zero(fraction) * Vec((WordVec(shifted) + 127u) << 23);
+#endif
 }
 
 inline Vec sigmoid(Vec x) { return 1.0f / (1.0f + exp2(x * -kLog2E)); }
