@@ -41,7 +41,7 @@ def differentiate_queries(
     summary = summaries + (batch * heads + head).to(tl.int64) * 2 * padded + query
     tl.store(summary, log2_lse)
     tl.store(summary + padded, delta)
-    sums = tl.zeros([tiling.block, tiling.width], tl.float32)
+    sums = tl.full([tiling.block, tiling.width], 0, tl.float32)
 
     for partial in tl.static_range(2):
         first, end = blocks.find_steps(tile_list, partial, tiling.steps_per_tile)
@@ -52,7 +52,7 @@ def differentiate_queries(
             v_rows = load_rows(v, v_strides, place, keys, tiling.step, partial, tiling)
             weights = tl.exp2(multiply(q_rows, k_rows.T) * (scale * LOG2_E) - log2_lse[:, None])
             if partial:
-                key = tl.multiple_of(key_start, tiling.step) + tl.arange(0, tiling.step)
+                key = key_start + tl.arange(0, tiling.step)
                 visible = blocks.find_visible(bounds, batch % masks, query[:, None], key[None, :], keys, tiling)
                 weights = tl.where(visible, weights, 0.0)
             sums = multiply(weights * (multiply(grad_out_rows, v_rows.T) - delta[:, None]), k_rows, sums)
@@ -75,8 +75,8 @@ def differentiate_keys(
     k_rows = load_rows(k, k_strides, own, keys, tiling.block, True, tiling)
     v_rows = load_rows(v, v_strides, own, keys, tiling.block, True, tiling)
     padded = blocks.round_to_tiles(queries)
-    k_sums = tl.zeros([tiling.block, tiling.width], tl.float32)
-    v_sums = tl.zeros([tiling.block, tiling.width], tl.float32)
+    k_sums = tl.full([tiling.block, tiling.width], 0, tl.float32)
+    v_sums = tl.full([tiling.block, tiling.width], 0, tl.float32)
 
     # One flat loop over tiles and heads keeps the pipeline full when the lists are short.
     steps_per_entry: tl.constexpr = tiling.steps_per_tile * tiling.group
@@ -88,7 +88,7 @@ def differentiate_keys(
             place = (batch, query_start, head)
             q_rows = load_rows(q, q_strides, place, queries, tiling.step, partial, tiling)
             grad_out_rows = load_rows(grad_out, grad_out_strides, place, queries, tiling.step, partial, tiling)
-            query = tl.multiple_of(query_start, tiling.step) + tl.arange(0, tiling.step)
+            query = query_start + tl.arange(0, tiling.step)
             summary = summaries + (batch * heads + head).to(tl.int64) * 2 * padded + query
             weights = tl.exp2(multiply(k_rows, q_rows.T) * (scale * LOG2_E) - tl.load(summary)[None, :])
             if partial:

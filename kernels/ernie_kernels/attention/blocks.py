@@ -71,7 +71,8 @@ def find_visible(
     start = bounds + mask.to(tl.int64) * (2 * tiling.ranges) * padded + key
     # A query before the start wraps around to a large number, so one comparison tests both ends.
     visible = (query - tl.load(start)).to(tl.uint32) < tl.load(start + padded).to(tl.uint32)
-    for _ in tl.static_range(1, tiling.ranges):
+    ranges: tl.constexpr = tiling.ranges
+    for _ in tl.static_range(1, ranges):
         start += 2 * padded
         visible |= (query - tl.load(start)).to(tl.uint32) < tl.load(start + padded).to(tl.uint32)
     return visible

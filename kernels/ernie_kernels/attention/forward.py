@@ -19,8 +19,8 @@ def attend(
     log2_scale = scale * LOG2_E
     # A finite start keeps NaN out of the rows that have seen no key yet.
     peak = tl.full([tiling.block], -3e38, tl.float32)
-    total = tl.zeros([tiling.block], tl.float32)
-    sums = tl.zeros([tiling.block, tiling.width], tl.float32)
+    total = tl.full([tiling.block], 0, tl.float32)
+    sums = tl.full([tiling.block, tiling.width], 0, tl.float32)
 
     for partial in tl.static_range(2):
         first, end = blocks.find_steps(tile_list, partial, tiling.steps_per_tile)
@@ -29,7 +29,7 @@ def attend(
             place = (batch, key_start, head // tiling.group)
             scores = multiply(q_rows, load_rows(k, k_strides, place, keys, tiling.step, partial, tiling).T)
             if partial:
-                key = tl.multiple_of(key_start, tiling.step) + tl.arange(0, tiling.step)
+                key = key_start + tl.arange(0, tiling.step)
                 visible = blocks.find_visible(bounds, batch % masks, query[:, None], key[None, :], keys, tiling)
                 scores = tl.where(visible, scores, -INFINITY)
             new_peak = tl.maximum(peak, tl.max(scores, 1) * log2_scale)

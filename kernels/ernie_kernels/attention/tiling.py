@@ -12,12 +12,17 @@ Kernel = Literal["forward", "grad_q", "grad_kv"]
 _HOPPER = {
     64: {"forward": (128, 64, 8, 3), "grad_q": (128, 64, 8, 3), "grad_kv": (128, 64, 8, 3)},
     128: {"forward": (128, 128, 8, 3), "grad_q": (128, 64, 8, 3), "grad_kv": (128, 64, 8, 3)},
-    256: {"forward": (128, 32, 8, 3), "grad_q": (128, 32, 8, 2), "grad_kv": (32, 32, 8, 2)},
+    256: {"forward": (128, 32, 8, 3), "grad_q": (128, 16, 8, 3), "grad_kv": (64, 16, 8, 3)},
 }
-# These fit the 99 KiB of shared memory that every card since Ampere has.
-_AMPERE = {
-    64: {"forward": (128, 64, 4, 3), "grad_q": (128, 32, 4, 3), "grad_kv": (128, 32, 8, 3)},
-    128: {"forward": (128, 64, 8, 2), "grad_q": (128, 32, 8, 2), "grad_kv": (128, 32, 8, 2)},
+_A100 = {
+    64: {"forward": (128, 64, 4, 3), "grad_q": (128, 64, 8, 3), "grad_kv": (128, 64, 8, 3)},
+    128: {"forward": (128, 64, 8, 3), "grad_q": (128, 32, 8, 3), "grad_kv": (128, 32, 8, 3)},
+    256: {"forward": (64, 32, 8, 3), "grad_q": (32, 32, 8, 3), "grad_kv": (32, 32, 8, 3)},
+}
+# These fit in 99 KiB of shared memory, which every card since Ampere has.
+_OTHERS = {
+    64: _A100[64],
+    128: {**_A100[128], "forward": (128, 32, 8, 3)},
     256: {"forward": (64, 32, 8, 2), "grad_q": (32, 32, 8, 2), "grad_kv": (32, 32, 8, 2)},
 }
 # True fp32 has no tensor cores, and holds both operands of a product in registers.
@@ -51,6 +56,9 @@ class Tiling:
 
 @functools.cache
 def choose_tiling(kernel: Kernel, capability: int, fp32: bool, dim: int, group: int, ranges: int) -> Tiling:
-    table = _FP32 if fp32 else _HOPPER if capability == 90 else _AMPERE
-    sizes = table[min(size for size in table if size >= dim)][kernel]
-    return Tiling(dim, max(16, 1 << (dim - 1).bit_length()), group, ranges, table is _HOPPER, *sizes)
+    table = _FP32 if fp32 else {90: _HOPPER, 80: _A100}.get(capability, _OTHERS)
+    block, step, warps, stages = table[min(size for size in table if size >= dim)][kernel]
+    if ranges > 1:
+        step = min(step, 64)  # Beside three stages of whole tiles, shared memory has room for one interval per key.
+    width = max(16, 1 << (dim - 1).bit_length())
+    return Tiling(dim, width, group, ranges, table is _HOPPER, block, step, warps, stages)
