@@ -73,3 +73,12 @@ def nan_memory():
     torch.set_deterministic_debug_mode("warn")
     yield
     torch.set_deterministic_debug_mode(before)
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    """A tiny run's config and corpus, in a working folder of its own."""
+    from tests.support.job import Job  # The kernels' tests need none of the trainer's dependencies.
+
+    monkeypatch.chdir(tmp_path)
+    return Job(tmp_path)

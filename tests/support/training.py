@@ -1,16 +1,20 @@
 """Small configs, synthetic batches, and training on them on any layout."""
 
 import json
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+import torch.distributed.checkpoint as dcp
 
+from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.sharding import named_weights
 from megatron_ernie.parallel.world import World
 from megatron_ernie.sequence.batch import Batch
 from megatron_ernie.sequence.layout import Piece, lay_out
+from megatron_ernie.training import run
 from megatron_ernie.training.feed import deal_samples
 from megatron_ernie.training.layout import check_layout
 from megatron_ernie.training.settings import Config
@@ -125,3 +129,22 @@ def read_metrics(folder, timings=False):
     return [
         {key: value for key, value in line.items() if timings or key not in ("tokens_per_s", "mfu")} for line in lines
     ]
+
+
+def read_checkpoint(folder):
+    """The tensors of a run's newest checkpoint, as PyTorch's own loader reads them."""
+    checkpoint = sorted((folder / "checkpoints").iterdir())[-1]
+    stored = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+    tensors = {name: torch.empty(entry.size) for name, entry in stored.items()}
+    with warnings.catch_warnings(action="ignore"):
+        dcp.load(tensors, checkpoint_id=checkpoint, no_dist=True)
+    return tensors
+
+
+def train_on_rank(world, config):
+    """The message of the `UserError` that stopped this rank, if any."""
+    try:
+        run.train(config[world.rank] if isinstance(config, list) else config)
+    except UserError as error:
+        return str(error)
+    return None
