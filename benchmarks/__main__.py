@@ -1,9 +1,13 @@
 """python -m benchmarks [NAME ...] [--json FILE]"""
 
 import argparse
+import contextlib
 import importlib
+import io
 import json
 import platform
+import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,8 +15,9 @@ import torch
 
 from benchmarks.measure import OURS, Options, Result
 from ernie_kernels import backend
+from megatron_ernie.parallel.world import join_world
 
-NAMES = ("attention", "experts", "fused", "train")
+NAMES = ("attention", "experts", "fused", "train", "dispatch", "context", "pipeline", "checkpoint")
 
 
 def describe_machine(device: torch.device) -> str:
@@ -35,6 +40,18 @@ def show(result: Result) -> None:
         print(f"{line}   {result.notes.get(name, '')}".rstrip(), flush=True)
 
 
+def report(names: Sequence[str], options: Options, file: Path | None) -> None:
+    machine, rows = describe_machine(options.device), []
+    print(machine)
+    for name in names:
+        print(name)
+        for result in importlib.import_module(f"benchmarks.{name}").run(options):
+            show(result)
+            rows.append({"benchmark": name, **asdict(result)})
+            if file:
+                file.write_text(json.dumps({"machine": machine, "results": rows}, indent=2))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time our code beside its peers.")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(NAMES)} (default: all)")
@@ -49,16 +66,11 @@ def main() -> None:
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU; use --device cpu")
 
-    options = Options(torch.device(arguments.device), arguments.quick)
-    machine, rows = describe_machine(options.device), []
-    print(machine)
-    for name in arguments.names or NAMES:
-        print(name)
-        for result in importlib.import_module(f"benchmarks.{name}").run(options):
-            show(result)
-            rows.append({"benchmark": name, **asdict(result)})
-            if arguments.json:
-                arguments.json.write_text(json.dumps({"machine": machine, "results": rows}, indent=2))
+    with join_world() as world, contextlib.redirect_stdout(sys.stdout if world.leads else io.StringIO()):
+        if world.size > 1 and not set(arguments.names or NAMES) <= {"dispatch", "pipeline"}:
+            parser.error("under torchrun, name dispatch or pipeline; the others take one process")
+        options = Options(torch.device(arguments.device), arguments.quick)
+        report(arguments.names or NAMES, options, arguments.json if world.leads else None)
 
 
 if __name__ == "__main__":

@@ -36,16 +36,21 @@ class Result:
         return min(peers) / self.seconds[name] if peers else None
 
 
-def race(contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 7) -> dict[str, float]:
-    """Median seconds per call. Contenders take turns, so that a change in the machine's load hits all alike."""
-    repeats = {}
+def race(
+    contenders: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 7, repeats: int | None = None
+) -> dict[str, float]:
+    """Median seconds per call. Contenders take turns, so that a change in the machine's load hits all alike.
+
+    A turn is `repeats` calls, which ranks that talk to each other must agree on; by default, about 50 ms of them.
+    """
+    turns = {}
     for name, call in contenders.items():
         _time(call, 2, device)  # Compiles, tunes and fills the allocator.
-        repeats[name] = max(1, int(0.05 / _time(call, 1, device)))
+        turns[name] = repeats or max(1, int(0.05 / _time(call, 1, device)))
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
-            times[name].append(_time(call, repeats[name], device))
+            times[name].append(_time(call, turns[name], device))
     return {name: statistics.median(values) for name, values in times.items()}
 
 

@@ -45,7 +45,8 @@ def _compare(name: str, shape: str, vocab_size: int, sequences: int, length: int
     tokens = torch.randint(vocab_size, (sequences, length + 1), generator=torch.Generator().manual_seed(0)).to(device)
     precision = choose_precision("auto", device)
 
-    makers = {f"{OURS} {precision}": partial(_our_step, config, vocab_size, tokens, precision)}
+    makers: dict[str, Callable[[], Step]] = {}
+    makers |= {f"{OURS} {precision}": partial(_our_step, config, vocab_size, tokens, precision)}
     if on_gpu and torch.cuda.get_device_capability(device) >= (8, 9):
         makers[f"{OURS} fp8"] = partial(_our_step, config, vocab_size, tokens, "fp8")
     notes = {}
@@ -70,7 +71,7 @@ def _one_at_a_time(
     makers: dict[str, Callable[[], Step]], device: torch.device, notes: dict[str, str]
 ) -> dict[str, float]:
     """Each contender fills most of the card."""
-    seconds = {}
+    seconds: dict[str, float] = {}
     for name, make in makers.items():
         try:
             seconds |= race({name: make()}, device, rounds=3)

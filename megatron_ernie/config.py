@@ -1,7 +1,6 @@
 """Reading a YAML config with `key=value` overrides into settings, and saying plainly what is wrong with it."""
 
 import difflib
-import re
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -32,7 +31,7 @@ def read_config(kind: type[S], path: Path, overrides: Sequence[str] = ()) -> S:
 
 def config_text(settings: Settings) -> str:
     """YAML with every key, which `read_config` reads back."""
-    return yaml.dump(settings.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
 class _Loader(yaml.SafeLoader):
@@ -47,20 +46,10 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-class _Dumper(yaml.SafeDumper):
-    pass
-
-
-# YAML 1.1 wants a dot and a sign in 1e-4 or 2.5e9, and reads 010 as eight.
-for _dialect in (_Loader, _Dumper):
-    _dialect.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^\d+(\.\d*)?[eE][-+]?\d+$"), "0123456789")
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: _integer(node.value))
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-
-
-def _integer(text: str) -> int | str:
-    """Plain decimal numbers are integers. The rest stays text, which a numeric key then reads as decimal or refuses."""
-    return int(text) if re.fullmatch(r"[-+]?(0|[1-9]\d{0,30})", text) else text
+# A value stays text until its setting's type reads it. YAML's own guesses would make 1e-4 a string, 010 eight, and a
+# folder named 1.10 or no something else.
+for _tag in ("bool", "int", "float", "timestamp"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -101,23 +90,25 @@ def _apply(override: str, values: dict[str, Any]) -> None:
             whole = ".".join(sections[: depth + 1])
             raise UserError(f"{key} cannot be set, as {whole} is {inner} and has no keys. Override {whole} as a whole.")
         values[section] = values = dict(inner)  # A copy, as YAML anchors may share a section.
-    # Only lists, mappings and quoted text go through all of YAML: a path or a glob may hold any of * # : as it is.
-    plain = not text.startswith(("[", "{", '"', "'")) and not re.fullmatch(r"[\w.+~-]*", text)
-    values[name] = text if plain else _parse(text, f"the override {override}")
+    # Only these go through YAML, so that a path or a glob may hold any of * # : as it is.
+    is_yaml = text in ("", "null") or text.startswith(("[", "{", '"', "'"))
+    values[name] = _parse(text, f"the override {override}") if is_yaml else text
 
 
 def _explain(error: ErrorDetails, kind: type[Settings], path: Path) -> str:
     key = ".".join(str(part) for part in error["loc"])
     if error["type"] == "extra_forbidden":
         return f"{key} is not a setting. {_suggestion(error['loc'], kind)}"
-    if error["type"] == "missing":
+    if error["type"] == "missing" and isinstance(error["loc"][-1], int):
+        return f"{key.rpartition('.')[0]} has too few values: {error['input']}."
+    if error["type"] == "missing" or error["input"] is None:
         return f"{key} is not set. Add it to {path}, or pass {key}=..."
     if error["type"] == "value_error":
         message = str(error["ctx"]["error"])
         return message if f"{key}." in message or not key else f"{key}: {message}"
     if error["type"] == "model_type":
-        return f"{key} is a section with keys of its own, and cannot be {error['input']!r:.80}."
-    return f"{key}={error['input']!r:.80} is not valid: {error['msg'].replace('Input', 'it', 1)}."
+        return f"{key} is a section with keys of its own, and cannot be {error['input']!s:.80}."
+    return f"{key}={error['input']!s:.80} is not valid: {error['msg'].replace('Input', 'it', 1)}."
 
 
 def _suggestion(location: Sequence[str | int], kind: type[Settings]) -> str:

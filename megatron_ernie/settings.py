@@ -1,8 +1,10 @@
 """What all settings classes share. No `settings.py` imports torch, so that a mistake is reported at once."""
 
-from typing import Any
+import re
+from decimal import Decimal
+from typing import Any, get_args
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
 
 
 class Settings(BaseModel):
@@ -10,13 +12,24 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_powers_of_ten(cls, value: Any, info: ValidationInfo) -> Any:
+        """Lets a count be written as 250e9."""
+        is_power = isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d\d?", value)
+        return Decimal(value) if is_power and _holds_int(cls.model_fields[str(info.field_name)].annotation) else value
+
     def flat(self) -> dict[str, Any]:
         """Every value, as JSON would hold it, by its dotted key."""
         return _flatten(self.model_dump(mode="json"))
 
 
+def _holds_int(annotation: Any) -> bool:
+    return annotation is int or any(map(_holds_int, get_args(annotation)))
+
+
 def _flatten(values: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         inner = _flatten(value) if isinstance(value, dict) else None
         flat |= {key: value} if inner is None else {f"{key}.{name}": item for name, item in inner.items()}

@@ -67,7 +67,7 @@ def read_boxes(folder: Path, boxes: Sequence[Box]) -> None:
         reader = FileSystemReader(folder)
         reader.set_up_storage_reader(metadata, is_coordinator=False)
         reader.read_data(LoadPlan(items), _Loading(boxes)).wait()
-    except (OSError, EOFError, RuntimeError, pickle.UnpicklingError) as error:
+    except (OSError, EOFError, RuntimeError, LookupError, ValueError, pickle.UnpicklingError) as error:
         reason = str(error).partition("\n")[0]
         raise UserError(
             f"the checkpoint {folder} cannot be read ({reason}). Move it away to go on from the one before it."

@@ -39,7 +39,7 @@ class Router(nn.Module):
 
 
 def rebalance(routers: Sequence[Router], group: Group, speed: float) -> Tensor:
-    """Nudge each bias toward the experts that `group` underused since the last call. Returns the counts [routers, E]."""
+    """Nudge each bias toward the experts that `group` has underused. Returns and resets the counts [routers, E]."""
     counts = group.all_reduce(torch.stack([router.counts for router in routers]))()
     # Compared as integers: a float mean would hide a difference of one token in a large batch.
     nudges = speed * torch.sign(counts.sum(1, keepdim=True) - counts * counts.shape[1])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ernie_kernels import ColumnMask, rotary_table
 from megatron_ernie.model.settings import ModelSettings
-from megatron_ernie.parallel.context import balanced_share, chunk_size, fetch_chunks
+from megatron_ernie.parallel.context import Share, balanced_owners, chunk_size, fetch_chunks
 from megatron_ernie.parallel.group import Pending
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.sequence.batch import Batch
@@ -28,7 +28,8 @@ class Rows:
         self.batch = batch.join(multiple=cp.size * math.lcm(chunk, tp.size))
         self.intervals = self.batch.intervals
         if cp.size > 1:
-            share = balanced_share(self.intervals[0].cpu().numpy(), chunk, cp.size, cp.index)
+            intervals = self.intervals[0].cpu().numpy()
+            share = Share.of(intervals, balanced_owners(intervals, chunk, cp.size), cp.index)
             self.batch = self.batch.take(torch.from_numpy(share.rows).to(mesh.device))
             self.intervals = torch.from_numpy(share.intervals)[None].to(mesh.device)
             self.route = share.route(cp, mesh.device)

@@ -38,7 +38,7 @@ class ModelSettings(Settings):
     """Further tokens that each position learns to predict."""
     tie_embeddings: bool = True
     """Whether the output head is the embedding table."""
-    rope_base: float = Field(1_000_000.0, gt=1)
+    rope_base: float = Field(default=1_000_000.0, gt=1)
     """The base of Uni-RoPE's frequencies."""
     norm_eps: PositiveFloat = 1e-5
     """RMSNorm's epsilon."""
@@ -52,7 +52,8 @@ class ModelSettings(Settings):
             raise ValueError(f"model.kv_heads={self.kv_heads} does not divide model.heads={self.heads}. Use {fitting}.")
         if "head_dim" not in self.model_fields_set and self.hidden % self.heads:
             raise ValueError(
-                f"model.heads={self.heads} does not divide model.hidden={self.hidden}. Change one, or set model.head_dim."
+                f"model.heads={self.heads} does not divide model.hidden={self.hidden}. "
+                "Change one of them, or set model.head_dim."
             )
         if self.head_dim not in HEAD_DIMS:
             origin = "" if "head_dim" in self.model_fields_set else " (model.hidden / model.heads)"

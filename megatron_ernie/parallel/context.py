@@ -32,8 +32,9 @@ def query_work(intervals: np.ndarray) -> np.ndarray:
     return np.cumsum(starts - ends)[:-1]
 
 
-def deal_chunks(work: np.ndarray, ranks: int) -> np.ndarray:
-    """The owner of each chunk: heaviest first, to the least loaded rank with room. All get as many chunks."""
+def balanced_owners(intervals: np.ndarray, size: int, ranks: int) -> np.ndarray:
+    """The rank of each chunk of `size` rows: heaviest first, to the least loaded rank with room. All get as many."""
+    work = query_work(intervals).reshape(-1, size).sum(1)
     owners = np.empty(len(work), dtype=np.int64)
     loads, room = [0] * ranks, [len(work) // ranks] * ranks
     for chunk in np.argsort(-work, kind="stable"):
@@ -69,7 +70,7 @@ class Share:
             return before[chunks]
 
         def any_seen(local: np.ndarray) -> np.ndarray:
-            return (local[..., 1] > local[..., 0]).any(axis=(1, 2))
+            return (local[..., 1] - local[..., 0]).max(axis=(1, 2)) > 0
 
         wanted = np.stack([any_seen(seen_by(reader, by_chunk[own])) for reader in range(ranks)], axis=1)
         local = seen_by(rank, by_chunk)
@@ -87,11 +88,6 @@ class Share:
     def route(self, group: Group, device: torch.device) -> Route:
         wanted = torch.from_numpy(self.wanted).to(device)
         return Route(group, wanted, self.wanted.sum(0).tolist(), self.receive_counts)
-
-
-def balanced_share(intervals: np.ndarray, size: int, ranks: int, rank: int) -> Share:
-    """`rank`'s share when chunks of `size` rows are dealt by work. The length is a multiple of size x ranks."""
-    return Share.of(intervals, deal_chunks(query_work(intervals).reshape(-1, size).sum(1), ranks), rank)
 
 
 def fetch_chunks(route: Route, *tensors: Tensor) -> Pending[tuple[Tensor, ...]]:

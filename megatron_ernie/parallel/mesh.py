@@ -14,7 +14,10 @@ from megatron_ernie.parallel.world import World
 
 
 class Mesh:
-    """This rank's device and groups. The last axis of each grid holds neighbouring ranks."""
+    """This rank's device and groups. The last axis of each grid holds neighbouring ranks.
+
+    On the meta device it connects to nobody, and only says what the rank would hold.
+    """
 
     def __init__(self, layout: ParallelSettings, world: World, device: torch.device, kv_heads: int) -> None:
         self.layout, self.world, self.device = layout, world, device
@@ -56,10 +59,10 @@ class Mesh:
 
     def _group(self, name: str, grid: Tensor, *axes: int) -> Group:
         """The ranks that differ from this one only along `axes`; just this one, if it is not in `grid`."""
-        partition = grid.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))
-        partition = partition.reshape(-1, partition.shape[-1]).tolist()
+        grid = grid.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))
+        partition = grid.reshape(-1, grid.shape[-1]).tolist()
         handle = None
-        if len(partition[0]) > 1:
+        if len(partition[0]) > 1 and self.device.type != "meta":
             timeout = timedelta(minutes=self.layout.timeout_minutes)
             backend = "nccl" if self.device.type == "cuda" else None
             handle, _ = dist.new_subgroups_by_enumeration(partition, timeout, backend, group_desc=name)
@@ -69,7 +72,7 @@ class Mesh:
 
     def _connect_pipeline(self) -> None:
         """NCCL needs all ranks in a group's first batch of transfers, and connects each pair when it is first used."""
-        for step in (1, -1) if self.pp.size > 1 else ():
+        for step in (1, -1) if self.pp.handle else ():
             sent, received = torch.zeros(2, 1, device=self.device)
             to, source = (self.pp.index + step) % self.pp.size, (self.pp.index - step) % self.pp.size
             self.pp.send_receive([(sent, to)], [(received, source)])()

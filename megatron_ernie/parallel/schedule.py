@@ -11,7 +11,8 @@ from collections import defaultdict, deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-FORWARD_TIME, BACKWARD_TIME = 1, 2
+# On paper a transfer takes time too. Otherwise neighbours would run in lockstep, and no message would come early.
+FORWARD_TIME, BACKWARD_TIME, TRANSFER_TIME = 100, 200, 10
 
 
 class Compute(NamedTuple):
@@ -89,7 +90,7 @@ def _end_times(orders: list[list[Compute]], stages: int) -> dict[Compute, int]:
         known = len(ends)
         for rank, queue in enumerate(queues):
             while queue and ((source := queue[0].source(stages)) is None or source in ends):
-                start = max(free[rank], ends[source] if source else 0)
+                start = max(free[rank], ends[source] + TRANSFER_TIME if source else 0)
                 free[rank] = start + (BACKWARD_TIME if queue[0].backward else FORWARD_TIME)
                 ends[queue.popleft()] = free[rank]
         assert len(ends) > known, "the order of passes has a cycle"

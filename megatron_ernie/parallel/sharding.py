@@ -1,4 +1,4 @@
-"""The one description of where a weight lies. Initialisation, reduction, the norm and checkpoints all derive from it."""
+"""The one description of where a weight lies. Initialisation, reduction, the norm and checkpoints derive from it."""
 
 import math
 from collections.abc import Iterator

@@ -32,7 +32,7 @@ def embed(tokens: Tensor, group: Group, table: Weight) -> Tensor:
 
 
 def score(hidden: Tensor, targets: Tensor, group: Group, head: Weight) -> TokenScores:
-    """Own rows' scores, from own rows' `hidden` and all rows' `targets`. Three numbers a token cross ranks, no logits."""
+    """Own rows' scores, from own rows' `hidden` and all rows' `targets`. No logit crosses ranks."""
     statistics = logit_statistics(
         gather_rows(hidden, group), head, targets, vocab_start=head.sharding.offsets[0], accumulate_into=head.grad
     )

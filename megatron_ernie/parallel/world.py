@@ -13,7 +13,7 @@ from megatron_ernie.errors import UserError
 
 T = TypeVar("T")
 
-# One rank may index a corpus for hours while the others wait. A rank that dies closes its sockets and is noticed at once.
+# One rank may index a corpus for hours while the others wait. One that dies is noticed at once all the same.
 PATIENCE = timedelta(days=2)
 
 

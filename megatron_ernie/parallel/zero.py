@@ -14,6 +14,7 @@ from megatron_ernie.parallel.sharding import Box, Weight, boxes_of_range
 
 ALIGNMENT = 128
 """Weights and slices begin at multiples of this many elements, as TMA and vector loads need."""
+FIELDS = ("master", "grad", "exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class ZeroAdamW:
         self.reducing: dict[str, list[Pending[Tensor]]] = {}
 
     def boxes(self, field: str) -> list[Box]:
-        """This rank's part of "master", "grad", "exp_avg" or "exp_avg_sq"."""
+        """This rank's part of one of the `FIELDS`."""
         return [box for piece in self.pieces for box in piece.boxes(field)]
 
     def zero_grad(self) -> None:
@@ -122,11 +123,12 @@ class ZeroAdamW:
         """Take update number `step` (from 1) with the gradients divided by `grad_scale`."""
         for decays in (True, False):
             if pieces := [piece for piece in self.pieces if piece.weight.sharding.is_matrix == decays]:
-                state = ([getattr(piece, field) for piece in pieces] for field in _ADAM_FIELDS)
+                masters, grads, exp_avgs, exp_avg_sqs = ([getattr(piece, name) for piece in pieces] for name in FIELDS)
                 steps = list(torch.full((len(pieces),), step - 1.0, device=self.mesh.device))
                 adamw(
-                    *state, [], steps, fused=True, grad_scale=grad_scale, amsgrad=False, maximize=False,
+                    masters, grads, exp_avgs, exp_avg_sqs, [], steps, fused=True, grad_scale=grad_scale,
                     lr=lr, beta1=betas[0], beta2=betas[1], eps=eps, weight_decay=weight_decay * decays,
+                    amsgrad=False, maximize=False,
                 )  # fmt: skip
         self.publish()
 
@@ -134,9 +136,6 @@ class ZeroAdamW:
         """Give every copy of the weights the values of the master weights."""
         for wait in [bucket.publish() for bucket in self.buckets]:
             wait()
-
-
-_ADAM_FIELDS = ("master", "grad", "exp_avg", "exp_avg_sq")
 
 
 def _buckets(weights: Mapping[str, Weight]) -> list[Bucket]:
@@ -147,7 +146,7 @@ def _buckets(weights: Mapping[str, Weight]) -> list[Bucket]:
 
 
 def _sum_of_squares(flat: Tensor) -> Tensor:
-    # In two levels: one fp32 sum over millions of elements is off by 1e-4 and more on a CPU, and so depends on the layout.
+    # In two levels: one fp32 sum over millions of elements is inexact enough for the layout to show in it.
     return torch.linalg.vector_norm(flat.view(-1, ALIGNMENT), dim=1).double().square().sum()
 
 

@@ -59,10 +59,12 @@ class RunFolder:
         finally:
             lock.release()
 
+    def check_data(self, fingerprint: str) -> None:
+        if self.started and self._read_record()["data"] != fingerprint:
+            raise UserError(f"the data of data.train is not what the run in {self.path} trained on. {self._remedy}")
+
     def begin(self, config: Config, data_fingerprint: str) -> None:
         """Record the config with which the run now starts or goes on."""
-        if self.started and self._read_record()["data"] != data_fingerprint:
-            raise UserError(f"the data of data.train is not what the run in {self.path} trained on. {self._remedy}")
         self._write_record(config, data_fingerprint)
         write_atomically(self.path / "config.yaml", config_text(config))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from megatron_ernie.checkpoint.manifest import TOKENIZER, Manifest, Position, is_whole, newest_checkpoint
 from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.errors import UserError
+from megatron_ernie.tokenizers.settings import TextTokenizerSettings
 from megatron_ernie.tokenizers.text import TextTokenizer, load_text_tokenizer, train_text_tokenizer
 from megatron_ernie.training.folder import RunFolder
 from megatron_ernie.training.settings import Config
@@ -44,7 +45,9 @@ def provide_tokenizer(
     settings = config.tokenizers.text
     tokenizer: TextTokenizer | None = load_text_tokenizer(settings.path, settings) if settings.path else None
     if checkpoint:
-        inherited = load_text_tokenizer(checkpoint / TOKENIZER)
+        inherited = load_text_tokenizer(
+            (checkpoint / TOKENIZER).resolve(), TextTokenizerSettings(dropout=settings.dropout)
+        )
         if tokenizer and tokenizer.fingerprint != inherited.fingerprint:
             raise UserError(f"tokenizers.text={settings.path} is not the tokenizer of {checkpoint}. Remove the key.")
         tokenizer = inherited

@@ -55,7 +55,7 @@ class Run:
         with world.together():
             self.position = starting_position(self.checkpoint, self.stream_name, config.train.seq_len)
             if world.leads:
-                self.folder.begin(config, self.data.fingerprint)
+                self.folder.check_data(self.data.fingerprint)
 
     def train(self) -> None:
         config, size = self.config, self.config.train.global_batch
@@ -137,14 +137,14 @@ class Run:
         epochs = train.total_steps * step_tokens / self.data.train_tokens
         self.display.say(f"{describe_kernels(self.device)}, {self.precision}" + (f", {layout}" if layout else ""))
         self.display.say(f"{total / 1e6:,.2f}M parameters, {active / 1e6:,.2f}M active, vocabulary of {vocab_size:,}")
-        self.display.say(
-            f"{train.total_steps:,} steps of {step_tokens:,} tokens: {epochs:,.2f} times the {self.data.train_tokens:,} in the data"
-        )
+        data = f"{epochs:,.2f} epochs of {self.data.train_tokens:,} tokens"
+        self.display.say(f"{train.total_steps:,} steps of {step_tokens:,} tokens, or {data}")
 
     def _open_records(self) -> Record:
         record: Record = lambda _: None  # noqa: E731
         with self.world.together():
             if self.world.leads:
+                self.folder.begin(self.config, self.data.fingerprint)
                 record = self.resources.enter_context(open_records(self.folder, self.config, self.position.step))
         return record
 
@@ -160,7 +160,7 @@ class Run:
         if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
             raise UserError(
                 f"the run diverged at step {before.step + 1}: the loss is {metrics['loss']:.4g} and the gradient norm "
-                f"{metrics['grad_norm']:.4g}. Its checkpoints are intact. Start or fork a run with a lower optimizer.lr."
+                f"{metrics['grad_norm']:.4g}. Its checkpoints are intact. Try a lower optimizer.lr."
             )
         samples = before.samples + self.config.train.global_batch
         self.position = Position(step=before.step + 1, samples=samples, tokens=before.tokens + tokens)

@@ -20,8 +20,8 @@ from megatron_ernie.parallel.settings import ParallelSettings
 from megatron_ernie.settings import Settings
 from megatron_ernie.tokenizers.settings import TokenizerSettings
 
-MAX_MICRO_BATCH_TOKENS = 2**24
-"""Positions are fp32, which counts exactly up to here."""
+MAX_MICRO_BATCH_TOKENS = 2**20
+"""A micro-batch is joined into one sequence, and a mask's tile lists grow with the square of its length."""
 
 Folder = Annotated[Path, AfterValidator(Path.expanduser)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -33,7 +33,7 @@ class RunSettings(Settings):
 
     dir: Folder
     """The run folder, on storage that all nodes share. If it holds this run already, the run resumes."""
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     """Decides the initial weights and the order of the data."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes the GPU if the machine has one."""

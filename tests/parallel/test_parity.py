@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks.ranks import run_ranks
 from megatron_ernie.model.rows import Rows
 from megatron_ernie.parallel.world import World
 from megatron_ernie.training.layout import layout_problem
 from tests.support.parity import assert_matches_one_rank, on_one_rank
-from tests.support.ranks import run_ranks
 from tests.support.training import make_trainer, random_batch, record_routing, share_of, tiny_config, train_briefly
 
 EACH_AXIS = {
@@ -39,7 +39,10 @@ def test_layout_matches_one_rank(name):
 @pytest.mark.parametrize("name", ["dp4", "tp2", "pp2-vp2", "cp3", "ep8-on-4-nodes", "tp2-pp2-vp2-cp2-ep4-dp2"])
 def test_low_precision_stays_within_twice_one_ranks_error(name, precision):
     ranks, layout = LAYOUTS[name]
-    config = tiny_config(parallel=layout, train={"precision": precision, "seq_len": 64, "steps": 8})
+    # With a tiny epsilon Adam follows a gradient's sign alone, and a small weight's distance would be decided by
+    # whether rounding happened to flip one of them.
+    train = {"precision": precision, "seq_len": 64, "steps": 8}
+    config = tiny_config(parallel=layout, train=train, optimizer={"eps": 1e-2, "lr": 1e-2})
     assert_matches_one_rank(config, ranks)
 
 

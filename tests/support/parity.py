@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import torch
 
+from benchmarks.ranks import run_ranks
 from megatron_ernie.parallel.settings import ParallelSettings
 from megatron_ernie.parallel.world import World
-from tests.support.ranks import run_ranks
 from tests.support.training import assemble, random_batch, relative_error, train_briefly
 
 FP32_BOUND = 1e-5

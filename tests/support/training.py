@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 
+from benchmarks.ranks import PRELOAD
 from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.sharding import named_weights
@@ -19,6 +20,8 @@ from megatron_ernie.training.feed import deal_samples
 from megatron_ernie.training.layout import check_layout
 from megatron_ernie.training.settings import Config
 from megatron_ernie.training.trainer import Trainer
+
+PRELOAD.extend(["pytest", __name__])
 
 CPU = torch.device("cpu")
 VOCABULARY = 101

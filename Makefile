@@ -1,0 +1,65 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The pinned stack in requirements/: gpu where the machine has an NVIDIA GPU, else cpu.
+STACK ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo gpu || echo cpu)
+
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/pip install --quiet --constraint requirements/constraints.txt --requirement requirements/$(STACK).txt
+# Tests run side by side, one thread each.
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest
+WORKERS = --numprocesses auto --maxprocesses 8 --dist worksteal
+
+.PHONY: demo test test-kernels test-large lint install gpu-check
+
+demo: install
+	$(BIN)/ernie train examples/tiny-text.yaml
+
+test: install $(VENV)/.dev
+	$(PYTEST) $(WORKERS)
+
+# What depends most on the versions of torch and Triton.
+test-kernels: install $(VENV)/.dev
+	$(PYTEST) $(WORKERS) tests/kernels tests/parallel/test_parity.py tests/training/test_trainer.py \
+		tests/training/test_ranks.py -k "not random_layout and not low_precision and not torchrun"
+
+test-large: install $(VENV)/.dev
+	$(PYTEST) -m large -rP
+
+lint: install $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# It installs nothing: $(PYTHON) needs the package's dependencies, pybind11, ninja and pytest.
+gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels:$(PYTHONPATH)
+gpu-check:
+	@$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: torch finds no GPU.')"
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -m pytest -m "gpu and not large"
+	$(PYTHON) -m benchmarks attention experts fused train --quick
+
+install: $(VENV)/.built
+
+$(VENV)/.$(STACK): pyproject.toml requirements/$(STACK).txt requirements/constraints.txt
+	@$(PYTHON) -c "import sys; sys.exit('error: this needs Python 3.11 or newer. Name one: make PYTHON=python3.12' \
+		if sys.version_info < (3, 11) else 0)"
+ifeq ($(STACK),gpu)
+	@driver=$$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | head -n 1); \
+	if [ -n "$$driver" ] && [ "$${driver%%.*}" -lt 580 ]; then \
+		echo "error: the GPU stack needs CUDA 13, so a driver from 580 on, and this one is $$driver. Update it, or"; \
+		echo "install a build of torch 2.11 for your CUDA version and then run: pip install ."; exit 2; \
+	fi
+endif
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) "setuptools>=77" pybind11 ninja
+	@rm -f $(VENV)/.cpu $(VENV)/.gpu && touch $@
+
+$(VENV)/.built: $(VENV)/.$(STACK) setup.py $(wildcard csrc/*/*)
+	@echo "Building the C++ kernels, which takes a few minutes the first time."
+	$(INSTALL) --no-build-isolation --editable .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.$(STACK) | $(VENV)/.built
+	$(INSTALL) --no-build-isolation --editable ".[dev]"
+	@touch $@

@@ -1,0 +1,140 @@
+"""Whole runs on several ranks."""
+
+import os
+import shutil
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.ranks import run_ranks
+from megatron_ernie.training import run
+from tests.support.training import read_checkpoint, read_metrics, relative_error, train_on_rank
+
+ALL_FIVE = "parallel={tp: 2, pp: 2, vp: 2, cp: 2, ep: 4, ranks_per_node: 2}"
+
+
+def train(job, ranks, *overrides):
+    config = job.config(*overrides)
+    assert run_ranks(ranks, train_on_rank, config) == [None] * ranks
+    return config.run.dir
+
+
+def assert_close_runs(actual, expected):
+    for line, reference in zip(read_metrics(actual), read_metrics(expected), strict=True):
+        assert line == pytest.approx(reference, rel=1e-5)
+    ours, theirs = read_checkpoint(actual), read_checkpoint(expected)
+    assert ours.keys() == theirs.keys()
+    assert max(relative_error(ours[name], theirs[name]) for name in ours) < 1e-5
+
+
+def test_a_run_moves_from_layout_to_layout_with_the_unbroken_runs_losses(job):
+    train(job, 16, "train.stop_at=2", ALL_FIVE)
+    train(job, 4, "train.stop_at=3", "train.micro_batch=2")
+    train(job, 3, "train.stop_at=4")
+    train(job, 4, "train.stop_at=5", "parallel={tp: 4, ep: 2}")
+    assert_close_runs(job.train(), job.train("run.dir=unbroken"))
+
+
+def test_resuming_on_the_same_layout_changes_no_bit(job):
+    common = "parallel={tp: 2, pp: 2, ep: 2}", "train.precision=fp8"
+    train(job, 4, "train.stop_at=3", *common)
+    resumed, unbroken = train(job, 4, *common), train(job, 4, "run.dir=unbroken", *common)
+    assert read_metrics(resumed) == read_metrics(unbroken)
+    torch.testing.assert_close(read_checkpoint(resumed), read_checkpoint(unbroken), rtol=0, atol=0)
+
+
+def test_each_node_may_have_its_own_cache_and_copy_of_the_data(job):
+    shutil.copy(job.corpus, "copy.jsonl")
+    configs = [job.config("data.cache_dir=first"), job.config("data.cache_dir=second", "data.train=copy.jsonl")]
+    assert run_ranks(2, train_on_rank, configs) == [None, None]
+    assert_close_runs(Path("run"), job.train("run.dir=alone"))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("optimizer.lr=0.5", "on rank 1, the ranks disagree on optimizer.lr: it is 0.5 here and 0.001 on rank 0"),
+        ("parallel.pp=2", "the ranks disagree on parallel.pp"),
+        ("data.train=other.jsonl", "the ranks disagree on the content of data.train"),
+        ("data.train=missing.jsonl", "on rank 1, data.train: missing.jsonl does not exist"),
+    ],
+)
+def test_ranks_that_disagree_all_stop_with_the_reason(job, override, message):
+    Path("other.jsonl").write_text(job.corpus.read_text().replace("the", "a"))
+    first, second = run_ranks(2, train_on_rank, [job.config(), job.config(override)], timeout=60)
+    assert first == second
+    assert message in first
+
+
+def peak_bytes(world, config):
+    """The most memory that tensors held at once in a launch."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        run.train(config)
+    events = trace.profiler.kineto_results.events()
+    changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
+    return torch.tensor([change for _, change in changes]).cumsum(0).max().item()
+
+
+def test_no_rank_holds_the_whole_model_at_the_start_or_in_saving_or_loading(job):
+    """A rank's eighth of the model takes 16 bytes a parameter, and 12 more for the copy that is being saved."""
+    sizes = "model.hidden=64", "model.experts=32", "model.expert_width=128", "model.dense_layers=0", "train.seq_len=8"
+    for stop in (1, 2):
+        config = job.config(*sizes, "parallel={pp: 2, ep: 4}", f"train.stop_at={stop}")
+        share = config.model.parameters(300) / 8
+        assert all(16 * share < peak < 31 * share for peak in run_ranks(8, peak_bytes, config))
+
+
+def torchrun(job, *arguments, overrides=(), prefix=(), **environment):
+    command = [*prefix, sys.executable, "-m", "torch.distributed.run", *arguments, "-m", "megatron_ernie", "train"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen([*command, job.file, *overrides], env=os.environ | environment, **pipes)
+
+
+def test_under_torchrun_a_mistake_is_reported_once(job):
+    launch = torchrun(job, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", overrides=["model.hiden=1"])
+    assert launch.communicate(timeout=120)[0].count("model.hiden is not a setting") == 1
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces, joined by a cable named `wire` in each, with no route out."""
+    names = [f"ernie-{uuid.uuid4().hex[:8]}" for _ in range(2)]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:
+        pytest.skip("cannot make network namespaces")
+    commands = [f"netns add {names[1]}", f"link add wire netns {names[0]} type veth peer wire netns {names[1]}"]
+    for host, name in enumerate(names, 1):
+        commands += [
+            f"-n {name} {step}"
+            for step in (f"addr add 10.77.0.{host}/24 dev wire", "link set wire up", "link set lo up")
+        ]
+    try:
+        for command in commands:
+            subprocess.run(["ip", *command.split()], check=True)
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name])
+
+
+def test_two_torchrun_nodes_train_together(job, two_hosts):
+    rendezvous = "--nnodes=2", "--nproc-per-node=2", "--master-addr=10.77.0.1", "--master-port=29500"
+    nodes = [
+        torchrun(
+            job, *rendezvous, f"--node-rank={node}", prefix=["ip", "netns", "exec", name], GLOO_SOCKET_IFNAME="wire",
+            overrides=["parallel={tp: 2, ep: 4}", f"data.cache_dir=cache-{node}"],
+        )
+        for node, name in enumerate(two_hosts)
+    ]  # fmt: skip
+    try:
+        outputs = [node.communicate(timeout=240)[0] for node in nodes]
+    finally:
+        for node in nodes:
+            node.terminate()
+    assert [node.returncode for node in nodes] == [0, 0], outputs
+    assert "TP2, EP4, DP2" in outputs[0]
+    assert_close_runs(Path("run"), job.train("run.dir=alone"))

@@ -1,0 +1,203 @@
+"""`ernie train` on one rank: what it writes, how it resumes, and that it never costs anyone a run."""
+
+import json
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from megatron_ernie.checkpoint import saver
+from megatron_ernie.config import read_config
+from megatron_ernie.errors import UserError
+from megatron_ernie.training.settings import Config
+from tests.support.training import read_checkpoint, read_metrics
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and not path.name.endswith(".lock")}
+
+
+def checkpoints(folder):
+    return sorted(path.name for path in (folder / "checkpoints").iterdir())
+
+
+def assert_same_run(actual, expected):
+    assert read_metrics(actual) == read_metrics(expected)
+    torch.testing.assert_close(read_checkpoint(actual), read_checkpoint(expected), rtol=0, atol=0)
+
+
+def test_a_run_leaves_its_config_metrics_and_newest_checkpoints(job):
+    overrides = ["logging.tensorboard=true", "checkpoint.every=1", "checkpoint.keep=2", "logging.profile_steps=[2,3]"]
+    folder = job.train(*overrides)
+    lines = read_metrics(folder, timings=True)
+    assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
+    assert [line["tokens"] for line in lines] == [step * 6 * 24 for step in range(1, 7)]
+    assert [line["step"] for line in lines if "valid/loss/text" in line] == [2, 4, 6]
+    assert all(line["loss"] == pytest.approx(line["loss/text"] + 0.3 * line["loss/mtp"]) for line in lines)
+    assert all(line["grad_norm"] > 0 and line["lr"] > 0 and line["tokens_per_s"] > 0 for line in lines)
+    assert read_config(Config, folder / "config.yaml").flat() == job.config(*overrides).flat()
+    assert checkpoints(folder) == ["step-0000005", "step-0000006"]
+
+    events = EventAccumulator(str(folder / "tensorboard")).Reload()
+    assert [event.value for event in events.Scalars("loss")] == pytest.approx([line["loss"] for line in lines])
+    (trace,) = (folder / "profile").iterdir()
+    names = {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]}
+    assert names & {f"step {step}" for step in range(1, 7)} == {"step 2", "step 3"}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp8"])
+def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(job, precision):
+    """It takes more than an epoch, so the shuffle and the tokenizer's dropout both change on the way."""
+    common = f"train.precision={precision}", "train.seq_len=200", "train.global_batch=16", "train.micro_batch=7"
+    unbroken = job.train("run.dir=unbroken", *common)
+    for stop in ("train.stop_at=1", "train.stop_at=3", "train.stop_at=null"):
+        resumed = job.train(stop, *common)
+    assert_same_run(resumed, unbroken)
+
+
+def test_steps_after_the_last_whole_checkpoint_are_taken_again(job):
+    unbroken = job.train("run.dir=unbroken")
+    folder = job.train("checkpoint.every=2", "train.stop_at=4")
+    (folder / "checkpoints" / "step-0000004" / "checkpoint.json").unlink()
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "lo')
+    assert_same_run(job.train(), unbroken)
+    assert checkpoints(folder) == ["step-0000002", "step-0000006"]
+
+
+def test_a_failed_save_leaves_the_checkpoint_before_it(job, monkeypatch):
+    folder = job.train("train.stop_at=2", "checkpoint.keep=1")
+    with monkeypatch.context() as patch:
+        patch.setattr(saver, "write_metadata", lambda *_: Path("/dev/full").write_text("x"))
+        with pytest.raises(UserError, match="step-0000004 could not be written"):
+            job.train("train.stop_at=4", "checkpoint.keep=1")
+    assert_same_run(job.train("checkpoint.keep=1"), job.train("run.dir=unbroken"))
+    assert checkpoints(folder) == ["step-0000006"]
+
+
+def test_a_finished_run_is_left_alone_and_can_be_extended(job, capsys):
+    folder = job.train()
+    before = contents(folder)
+    job.train()
+    job.train("train.steps=2")
+    assert "nothing to train" in capsys.readouterr().out
+    assert contents(folder) == before
+    assert len(read_metrics(job.train("train.steps=8"))) == 8
+
+
+@pytest.mark.parametrize(
+    "change", ["model.layers=3", "run.seed=9", "optimizer.lr=0.5", "tokenizers.text.vocab_size=280", "train.seq_len=8"]
+)
+def test_another_run_is_refused_the_folder(job, change):
+    folder = job.train("train.stop_at=2")
+    before = contents(folder)
+    with pytest.raises(UserError, match=f"holds a run with {change.split('=')[0]}="):
+        job.train(change)
+    assert contents(folder) == before
+
+
+def test_data_may_move_but_not_change(job):
+    folder = job.train("train.stop_at=2")
+    shutil.copy(job.corpus, "moved.jsonl")
+    job.train("data.train=moved.jsonl", "train.stop_at=3")
+    before = contents(folder)
+    job.corpus.write_text(job.corpus.read_text().replace("the", "a"))
+    with pytest.raises(UserError, match=r"data\.train is not what the run"):
+        job.train()
+    assert contents(folder) == before
+
+
+def test_a_folder_of_other_files_is_not_touched(job):
+    Path("mine").mkdir()
+    Path("mine/config.yaml").write_text("precious")
+    with pytest.raises(UserError, match="mine holds files that are not a run"):
+        job.train("run.dir=mine")
+    assert [path.read_text() for path in Path("mine").iterdir()] == ["precious"]
+
+
+def test_two_jobs_cannot_share_a_folder(job):
+    folder = job.train("train.stop_at=1")
+    with FileLock(folder / ".run.lock"), pytest.raises(UserError, match="another job is training"):
+        job.train()
+
+
+def test_a_launch_that_failed_before_training_does_not_bind_the_folder(job):
+    Path("bad.jsonl").write_text(job.corpus.read_text() + "{oops\n")
+    with pytest.raises(UserError, match=r"bad\.jsonl, line"):
+        job.train("data.train=bad.jsonl")
+    assert len(read_metrics(job.train("model.layers=2"))) == 6
+
+
+def test_a_fork_goes_on_from_its_parent_and_leaves_it_alone(job):
+    parent = job.train("run.dir=parent", "checkpoint.every=3")
+    before = contents(parent)
+    fork = job.train("run.resume_from=parent/checkpoints/step-0000003")
+    assert read_metrics(fork) == read_metrics(parent)[3:]
+    other = job.train("run.dir=other", "run.resume_from=parent", "train.steps=7", "optimizer.lr=1e-5")
+    assert [line["step"] for line in read_metrics(other)] == [7]
+    assert contents(parent) == before
+    with pytest.raises(UserError, match=r"model\.layers=2, but the checkpoint"):
+        job.train("run.dir=third", "run.resume_from=parent", "model.layers=2")
+    with pytest.raises(UserError, match=r"run\.resume_from=nowhere is neither"):
+        job.train("run.dir=third", "run.resume_from=nowhere")
+
+
+def test_a_diverged_step_is_not_saved(job):
+    with pytest.raises(UserError, match="diverged at step"):
+        job.train("optimizer.lr=1e30", "checkpoint.every=1", "checkpoint.keep=1")
+    assert all(tensor.isfinite().all() for tensor in read_checkpoint(Path("run")).values())
+
+
+class Trap:
+    def __reduce__(self):
+        return os.mkdir, ("sprung",)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (".metadata", pickle.dumps(Trap()), "cannot be read.*refers to posix.mkdir"),
+        (".metadata", b"", "cannot be read"),
+        ("__0_0.distcp", b"short", "cannot be read"),
+        ("checkpoint.json", b"{", "is damaged"),
+        ("checkpoint.json", b'{"version": 99}', "newer megatron-ernie"),
+    ],
+    ids=["code", "empty", "cut-short", "manifest", "newer"],
+)
+def test_a_bad_checkpoint_is_named_and_runs_no_code(job, name, content, message):
+    folder = job.train("train.stop_at=2")
+    (folder / "checkpoints" / "step-0000002" / name).write_bytes(content)
+    with pytest.raises(UserError, match=f"step-0000002.*{message}"):
+        job.train()
+    assert not Path("sprung").exists()
+    assert len(read_metrics(folder)) == 2
+
+
+def test_a_named_tokenizer_is_kept_with_the_run(job):
+    first = job.train("run.dir=first")
+    second = job.train("tokenizers.text=first/tokenizers/text", "train.stop_at=3")
+    shutil.move(first, "gone")
+    job.train("tokenizers.text=first/tokenizers/text")
+    assert_same_run(second, Path("gone"))
+
+
+def test_weights_and_biases_gets_the_metrics_only_when_asked(job, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    logged, init = [], wandb.init
+
+    def init_and_listen(**settings):
+        run = init(**settings)
+        run.log = lambda metrics, step: logged.append((step, metrics["loss"]))
+        return run
+
+    monkeypatch.setattr(wandb, "init", init_and_listen)
+    job.train("train.stop_at=4")
+    folder = job.train("logging.wandb_project=test")
+    assert logged == [(line["step"], line["loss"]) for line in read_metrics(folder)[4:]]
