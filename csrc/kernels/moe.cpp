@@ -9,7 +9,7 @@
 namespace ernie {
 namespace {
 
-constexpr int64_t kTaskRows = 128;
+constexpr int64_t kTaskRows = 128, kTokensAhead = 4;
 
 // Calls `body(slot, expert)` in order for each id in [0, experts).
 template <class Body>
@@ -52,9 +52,11 @@ void combine(const Tensor& rows, const LayoutTensors& tensors, const Tensor& res
     parallel_rows(result.sizes[0], kTaskRows, [=](int64_t begin, int64_t end) {
       for (int64_t token = begin; token < end; ++token) {
         const int32_t* chosen = layout.rows + token * layout.top_k;
+        const int32_t* ahead = layout.rows + std::min(token + kTokensAhead, end - 1) * layout.top_k;
         for (int64_t i = 0; i < size; i += kLanes) {
           Vec sum{};
           for (int64_t choice = 0; choice < layout.top_k; ++choice) {
+            __builtin_prefetch(source + std::max(ahead[choice], 0) * size + i);
             if (chosen[choice] >= 0) sum += load(source + chosen[choice] * size + i, size - i);
           }
           store(target + token * size + i, sum, size - i);

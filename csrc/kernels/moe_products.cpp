@@ -1,7 +1,6 @@
 // The experts' grouped matrix products. FP8 operands are dequantised, which is exact, and multiplied as bf16.
-#include "gemm.h"
+#include "moe_prefetch.h"
 #include "moe_rows.h"
-#include "parallel.h"
 
 namespace ernie {
 namespace {
@@ -15,6 +14,11 @@ void with_factor_type(const Operand& operand, Body&& body) {
   body.template operator()<float>();
 }
 
+// The number of an expert's rows in the chunk that begins at row `begin`.
+int64_t chunk_rows(const Layout& layout, int64_t expert, int64_t begin) {
+  return std::min(kChunk, layout.offsets[expert + 1] - begin);
+}
+
 // One side of a product: rows of `length` elements, stored either in the layout's order or once per token.
 struct Side {
   Rows rows;
@@ -24,15 +28,21 @@ struct Side {
   Side(const Operand& operand, bool tokens)
       : rows(operand), length(rows.width * (operand.first.sizes.size() == 3 ? 2 : 1)), by_token(tokens) {}
 
+  int64_t start(const Layout& layout, int64_t row) const { return (by_token ? layout.token(row) : row) * length; }
+
   // Columns [first, first + columns) of the layout's rows [begin, begin + count), side by side.
   template <class F>
   F* gather(const Layout& layout, int64_t begin, int64_t count, int64_t first, int64_t columns,
             Buffer<F>& buffer) const {
     F* target = buffer.reserve(kChunk * columns);
-    for (int64_t i = 0; i < count; ++i) {
-      rows.read((by_token ? layout.token(begin + i) : begin + i) * length + first, columns, target + i * columns);
-    }
+    for (int64_t i = 0; i < count; ++i) rows.read(start(layout, begin + i) + first, columns, target + i * columns);
     return target;
+  }
+
+  // Asks for what `gather` will read.
+  void prefetch(const Layout& layout, int64_t begin, int64_t count, int64_t first, int64_t columns,
+                Prefetcher& prefetcher) const {
+    for (int64_t i = 0; i < count; ++i) prefetcher.add(rows.bytes(start(layout, begin + i) + first, columns));
   }
 };
 
@@ -83,11 +93,13 @@ class Weights {
 
 // Calls `finish(row, sums, spare)` for each row of the layout with its product with its expert's weights, whose
 // columns come in parts of `column_part`. `sums` may be overwritten; `spare` has room for twice as many floats.
+// `finish` touches that row of each of `touched`.
 template <class Finish>
 void for_each_product(const Operand& rows, bool by_token, const Operand& matrices, int64_t column_part,
-                      const Layout& layout, Finish finish) {
+                      const Layout& layout, const std::vector<Side>& touched, Finish finish) {
   const Side side(rows, by_token);
   const Weights weights(matrices, column_part, side.rows.width);
+  const Rows all_weights(matrices);
   std::vector<std::pair<int64_t, int64_t>> tasks;
   for (int64_t expert = 0; expert < layout.experts; ++expert) {
     for (int64_t row = layout.offsets[expert]; row < layout.offsets[expert + 1]; row += kChunk) {
@@ -101,16 +113,24 @@ void for_each_product(const Operand& rows, bool by_token, const Operand& matrice
       Right<F> right;
       Buffer<F> gathered, dequantized;
       Buffer<float> sums;
+      Prefetcher prefetcher;
     };
     const int64_t columns = weights.columns, depth = weights.depth;
-    parallel_for<Scratch>(tasks.size(), [&](int64_t task, Scratch& scratch) {
+    parallel_with_next<Scratch>(tasks.size(), [&](int64_t task, int64_t next, Scratch& scratch) {
       const auto [expert, begin] = tasks[task];
-      const int64_t count = std::min(kChunk, layout.offsets[expert + 1] - begin);
+      const int64_t count = chunk_rows(layout, expert, begin);
       if (scratch.packed_expert != expert) weights.pack(expert, scratch.right, scratch.dequantized);
       scratch.packed_expert = expert;
       scratch.left.set(side.gather(layout, begin, count, 0, depth, scratch.gathered), count, depth, depth);
       float* sums = scratch.sums.reserve((kChunk + 2) * columns);
-      multiply(scratch.left, scratch.right, assign_to(sums, columns));
+      Prefetcher& prefetcher = scratch.prefetcher;
+      for (const Side& other : touched) prefetcher.add(other.rows.bytes(begin * other.length, count * other.length));
+      if (next >= 0) {
+        const auto [next_expert, row] = tasks[next];
+        side.prefetch(layout, row, chunk_rows(layout, next_expert, row), 0, depth, prefetcher);
+        if (next_expert != expert) prefetcher.add(all_weights.bytes(next_expert * columns * depth, columns * depth));
+      }
+      prefetcher.multiply(scratch.left, scratch.right, assign_to(sums, columns));
       for (int64_t i = 0; i < count; ++i) finish(begin + i, sums + i * columns, sums + kChunk * columns);
     });
   });
@@ -124,7 +144,9 @@ void project_up(const Operand& inputs, const Operand& gate_up, const Tensor& rou
   const std::optional<Rows> hidden(hidden_out);
   const float* routing = routing_weights.data<float>();
   const int64_t width = activations.width;
-  for_each_product(inputs, true, gate_up, width, layout, [&](int64_t row, float* sums, float*) {
+  std::vector<Side> touched{{activations_out, false}};
+  if (hidden) touched.emplace_back(*hidden_out, false);
+  for_each_product(inputs, true, gate_up, width, layout, touched, [&](int64_t row, float* sums, float*) {
     if (hidden) hidden->write(row * 2 * width, 2 * width, sums);
     const float weight = routing[layout.slots[row]];
     for (int64_t i = 0; i < width; i += kLanes) {
@@ -137,7 +159,7 @@ void project_up(const Operand& inputs, const Operand& gate_up, const Tensor& rou
 
 void project(const Operand& rows, const Operand& weights, const LayoutTensors& tensors, const Tensor& result) {
   const Rows target(result);
-  for_each_product(rows, false, weights, target.width, Layout(tensors),
+  for_each_product(rows, false, weights, target.width, Layout(tensors), {{{result, std::nullopt}, false}},
                    [&](int64_t row, float* sums, float*) { target.write(row * target.width, target.width, sums); });
 }
 
@@ -149,7 +171,8 @@ void project_back(const Operand& grads, const Operand& down, const Operand& hidd
   const float* routing = routing_weights.data<float>();
   float* grad_routing = grad_routing_out.data<float>();
   const int64_t width = hidden.width;
-  for_each_product(grads, true, down, width, layout, [&](int64_t row, float* sums, float* halves) {
+  const std::vector<Side> touched{{hidden_in, false}, {grad_hidden_out, false}, {activations_out, false}};
+  for_each_product(grads, true, down, width, layout, touched, [&](int64_t row, float* sums, float* halves) {
     hidden.read(row * 2 * width, 2 * width, halves);
     const float weight = routing[layout.slots[row]];
     Vec grad_weight{};
@@ -187,7 +210,22 @@ void round_columns(F* values, int64_t rows, int64_t columns) {
   }
 }
 
-// result[expert] is, or is increased by, left^T right over that expert's rows. A task owns a square of it.
+// The part of one expert's weight gradient [rows, columns] that a task owns.
+struct Square {
+  int64_t expert, top, first, height, width, corner;
+
+  static int64_t count(int64_t rows, int64_t columns) { return ceil_div(rows, kChunk) * ceil_div(columns, kChunk); }
+
+  Square(int64_t task, int64_t rows, int64_t columns)
+      : expert(task / count(rows, columns)),
+        top(task % count(rows, columns) / ceil_div(columns, kChunk) * kChunk),
+        first(task % ceil_div(columns, kChunk) * kChunk),
+        height(std::min(kChunk, rows - top)),
+        width(std::min(kChunk, columns - first)),
+        corner((expert * rows + top) * columns + first) {}
+};
+
+// result[expert] is, or is increased by, left^T right over that expert's rows.
 template <class F>
 void weight_gradient(const Side& left, const Side& right, const Layout& layout, const Tensor& result, bool accumulate) {
   struct Scratch {
@@ -195,29 +233,46 @@ void weight_gradient(const Side& left, const Side& right, const Layout& layout, 
     Right<F> right;
     Buffer<F> gathered;
     Buffer<float> sums;
+    Prefetcher prefetcher;
   };
   const Rows target(result);
   float* totals = accumulate ? result.data<float>() : nullptr;
-  const int64_t across = ceil_div(right.length, kChunk), squares = ceil_div(left.length, kChunk) * across;
-  parallel_for<Scratch>(layout.experts * squares, [&](int64_t task, Scratch& scratch) {
-    const int64_t expert = task / squares, top = task % squares / across * kChunk, first = task % across * kChunk;
-    const int64_t height = std::min(kChunk, left.length - top), width = std::min(kChunk, right.length - first);
-    const int64_t corner = (expert * left.length + top) * right.length + first;
-    float* sums = accumulate ? totals + corner : scratch.sums.reserve(height * width);
+  auto prefetch_rows = [&](const Square& square, int64_t begin, Prefetcher& prefetcher) {
+    const int64_t count = chunk_rows(layout, square.expert, begin);
+    left.prefetch(layout, begin, count, square.top, square.height, prefetcher);
+    right.prefetch(layout, begin, count, square.first, square.width, prefetcher);
+  };
+  auto prefetch_task = [&](const Square& square, Prefetcher& prefetcher) {
+    prefetch_rows(square, layout.offsets[square.expert], prefetcher);
+    for (int64_t row = 0; row < square.height; ++row) {
+      prefetcher.add(target.bytes(square.corner + row * right.length, square.width));
+    }
+  };
+  const int64_t tasks = layout.experts * Square::count(left.length, right.length);
+  parallel_with_next<Scratch>(tasks, [&](int64_t task, int64_t next, Scratch& scratch) {
+    const Square square(task, left.length, right.length);
+    const int64_t height = square.height, width = square.width, end = layout.offsets[square.expert + 1];
+    float* sums = accumulate ? totals + square.corner : scratch.sums.reserve(height * width);
     if (!accumulate) std::fill_n(sums, height * width, 0.0f);
-    for (int64_t begin = layout.offsets[expert]; begin < layout.offsets[expert + 1]; begin += kChunk) {
-      const int64_t count = std::min(kChunk, layout.offsets[expert + 1] - begin);
+    for (int64_t begin = layout.offsets[square.expert]; begin < end; begin += kChunk) {
+      const int64_t count = chunk_rows(layout, square.expert, begin);
       auto gather = [&](const Side& side, int64_t column, int64_t columns) {
         F* values = side.gather(layout, begin, count, column, columns, scratch.gathered);
         if (side.rows.is_fp8()) round_columns(values, count, columns);
         return values;
       };
-      scratch.left.set_transposed(gather(left, top, height), height, count, height);
-      scratch.right.set(gather(right, first, width), count, width, width);
-      multiply(scratch.left, scratch.right, add_to(sums, accumulate ? right.length : width));
+      scratch.left.set_transposed(gather(left, square.top, height), height, count, height);
+      scratch.right.set(gather(right, square.first, width), count, width, width);
+      if (begin + count < end) {
+        prefetch_rows(square, begin + count, scratch.prefetcher);
+      } else if (next >= 0) {
+        prefetch_task(Square(next, left.length, right.length), scratch.prefetcher);
+      }
+      scratch.prefetcher.multiply(scratch.left, scratch.right, add_to(sums, accumulate ? right.length : width));
     }
-    if (accumulate) return;
-    for (int64_t row = 0; row < height; ++row) target.write(corner + row * right.length, width, sums + row * width);
+    for (int64_t row = 0; row < height && !accumulate; ++row) {
+      target.write(square.corner + row * right.length, width, sums + row * width);
+    }
   });
 }
 

@@ -139,6 +139,12 @@ class Rows {
 
   bool is_fp8() const { return scales_ != nullptr; }
 
+  // The address and size in bytes of `count` values.
+  std::pair<const void*, int64_t> bytes(int64_t at, int64_t count) const {
+    auto span = [=](auto* values) { return std::pair<const void*, int64_t>(values + at, count * sizeof *values); };
+    return is_fp8() ? span(codes_) : std::visit(span, plain_);
+  }
+
   template <class T>
   void read(int64_t at, int64_t count, T* target) const {
     if (!is_fp8()) return std::visit([&](auto* values) { copy(values + at, target, count); }, plain_);

@@ -15,8 +15,11 @@ TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 6e-3, torch.float16: 8e-4}
 FP8_TOLERANCE = {"cpu": 2e-3, "cuda": 1.5e-2}
 
 
-def make_inputs(device, tokens=40, size=32, width=16, experts=4, top_k=2, dtype=torch.float32, ids=None, seed=0):
-    """x, expert_ids, routing_weights, w_gate_up, w_down. Ids may repeat in a row."""
+def make_inputs(device, tokens=40, size=48, width=32, experts=3, top_k=2, dtype=torch.float32, ids=None, seed=0):
+    """x, expert_ids, routing_weights, w_gate_up, w_down. Ids may repeat in a row.
+
+    Tests keep to these sizes where they can, since a GPU compiles the kernels anew for others.
+    """
     generator = torch.Generator().manual_seed(seed)
     if ids is None:
         ids = torch.randint(experts, (tokens, top_k), generator=generator)

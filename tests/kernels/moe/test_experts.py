@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ernie_kernels import dequantize_rows, moe_experts, quantize_experts, quantize_rows
+from ernie_kernels import count_experts, dequantize_rows, moe_experts, quantize_experts, quantize_rows, route
 from ernie_kernels.moe import reference
 from tests.kernels.moe.cases import check_against_reference, layer, make_inputs, relative_error
 from tests.support.ops import assert_identical, check_repeatable, check_strided, outputs_and_gradients
@@ -16,11 +16,11 @@ all_types = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, tor
 @both_precisions
 @all_types
 def test_output_and_gradients_match_the_reference(device, dtype, fp8):
-    check_against_reference(make_inputs(device, tokens=90, size=48, width=32, experts=3, dtype=dtype), fp8)
+    check_against_reference(make_inputs(device, tokens=90, dtype=dtype), fp8)
 
 
 @both_precisions
-@pytest.mark.parametrize(("size", "width"), [(256, 256), (300, 131), (7, 3), (1, 1)])
+@pytest.mark.parametrize(("size", "width"), [(256, 256), (300, 131), (1, 1)])
 def test_any_size_and_width_work(device, size, width, fp8):
     # A weight gradient of two or four numbers may cancel to where bf16 says nothing about it.
     dtype = torch.float32 if fp8 or size == 1 else torch.bfloat16
@@ -34,15 +34,15 @@ def test_every_cpu_build_is_right(cpu_build, dtype, fp8):
 
 
 ROUTINGS = {
-    "empty experts": (6, torch.tensor([[1, 4]]).repeat(20, 1)),
+    "empty experts": (3, torch.tensor([[1, 1]]).repeat(20, 1)),
     "one local expert": (1, torch.arange(60).view(30, 2) % 3 - 1),
     "all to one expert": (3, torch.full((135, 2), 2)),
     "whole tiles": (3, torch.tensor([0, 2]).repeat_interleave(128)[:, None]),
     "int32": (3, (torch.arange(60, dtype=torch.int32).view(20, 3) * 7) % 5 - 1),
-    "past int32": (2, torch.tensor([[0, 2**32], [2**32 + 1, 1], [-(2**32), 0]]).repeat(10, 1)),
-    "none in range": (2, torch.tensor([[-1, 2]]).repeat(5, 1)),
-    "no tokens": (2, torch.zeros(0, 2, dtype=torch.int64)),
-    "no choices": (2, torch.zeros(3, 0, dtype=torch.int64)),
+    "past int32": (3, torch.tensor([[0, 2**32], [2**32 + 1, 1], [-(2**32), 0]]).repeat(10, 1)),
+    "none in range": (3, torch.tensor([[-1, 3]]).repeat(5, 1)),
+    "no tokens": (3, torch.zeros(0, 2, dtype=torch.int64)),
+    "no choices": (3, torch.zeros(3, 0, dtype=torch.int64)),
 }
 
 
@@ -60,7 +60,7 @@ def test_any_routing_writes_every_result(device, routing, fp8):
 @both_precisions
 def test_what_only_an_unused_slot_or_expert_holds_cannot_change_a_result(device, fp8):
     ids = torch.tensor([[0, -1], [-1, 3], [2, 0]])
-    x, ids, routing, gate_up, down = make_inputs(device, experts=3, ids=ids)
+    x, ids, routing, gate_up, down = make_inputs(device, ids=ids)
     expected = outputs_and_gradients(layer(fp8), x, ids, routing, gate_up, down)
     with torch.no_grad():
         x[1] = routing[0, 1] = routing[1] = gate_up[1] = down[1] = torch.nan
@@ -69,7 +69,7 @@ def test_what_only_an_unused_slot_or_expert_holds_cannot_change_a_result(device,
 
 @both_precisions
 def test_a_token_does_not_depend_on_the_others(device, fp8):
-    x, ids, routing, *weights = make_inputs(device, tokens=100, size=160, experts=2, dtype=torch.bfloat16)
+    x, ids, routing, *weights = make_inputs(device, tokens=100, size=256, width=256, experts=2, dtype=torch.bfloat16)
     with torch.no_grad():
         x[:70] *= 1000
         x[0] = torch.nan
@@ -81,14 +81,14 @@ def test_a_token_does_not_depend_on_the_others(device, fp8):
 
 @both_precisions
 def test_two_runs_and_strided_tensors_give_the_same_bits(device, fp8):
-    inputs = make_inputs(device, experts=2, dtype=torch.bfloat16)
+    inputs = make_inputs(device, dtype=torch.bfloat16)
     check_repeatable(layer(fp8), *inputs)
     check_strided(layer(fp8), *inputs)
 
 
 @both_precisions
 def test_the_number_of_threads_changes_no_bit(fp8):
-    inputs = make_inputs("cpu", tokens=600, size=288, experts=3, dtype=torch.bfloat16)
+    inputs = make_inputs("cpu", tokens=600, size=288, experts=12, dtype=torch.bfloat16)
     before, results = torch.get_num_threads(), []
     for threads in (1, 3):
         torch.set_num_threads(threads)
@@ -98,14 +98,14 @@ def test_the_number_of_threads_changes_no_bit(fp8):
 
 
 def test_fp8_is_near_fp32_but_not_equal():
-    inputs = make_inputs("cpu", size=256, width=128)
+    inputs = make_inputs("cpu", tokens=1000, size=256, width=128)
     exact = outputs_and_gradients(reference.moe_experts, *inputs)
     for ours, theirs in zip(outputs_and_gradients(layer(fp8=True), *inputs), exact, strict=True):
         assert 0.02 < relative_error(ours, theirs) < 0.1
 
 
 def test_casting_ahead_changes_no_bit(device):
-    x, ids, routing, *weights = make_inputs(device, size=160, experts=2, dtype=torch.bfloat16)
+    x, ids, routing, *weights = make_inputs(device, dtype=torch.bfloat16)
     received = dequantize_rows(*quantize_rows(x), x.dtype).requires_grad_()
     actual = outputs_and_gradients(layer(True, quantized=quantize_experts(*weights)), received, ids, routing, *weights)
     assert_identical(actual, outputs_and_gradients(layer(True), x, ids, routing, *weights))
@@ -114,7 +114,7 @@ def test_casting_ahead_changes_no_bit(device):
 @both_precisions
 def test_gradients_add_up_in_a_bucket_that_changes_between_forward_and_backward(device, fp8):
     ids = torch.tensor([[0, 2]]).repeat(10, 1)
-    x, ids, routing, *weights = inputs = make_inputs(device, experts=3, ids=ids)
+    x, ids, routing, *weights = inputs = make_inputs(device, ids=ids)
     sizes = [1, *(weight.numel() for weight in weights), 1]
     bucket = torch.zeros(sum(sizes), device=device)
     views = tuple(part.view_as(weight) for part, weight in zip(bucket.split(sizes)[1:3], weights, strict=True))
@@ -133,7 +133,7 @@ def test_gradients_add_up_in_a_bucket_that_changes_between_forward_and_backward(
 
 
 def test_a_frozen_weight_gets_no_gradient(device):
-    inputs = make_inputs(device, experts=2)
+    inputs = make_inputs(device)
     expected = outputs_and_gradients(moe_experts, *inputs)
     inputs[3].requires_grad_(False)
     assert_identical(outputs_and_gradients(moe_experts, *inputs), expected[:3] + expected[4:])
@@ -150,6 +150,20 @@ def test_only_the_input_and_the_up_projection_are_saved(fp8, bytes_per_value):
     routing_bytes = 4 * (3 * tokens * top_k + experts + 1)
     expected = tokens * (size + top_k * 2 * width) * bytes_per_value + routing_bytes
     assert sum(tensor.nbytes for tensor in saved if tensor.data_ptr() not in weights) == expected
+
+
+@pytest.mark.gpu
+@both_precisions
+def test_the_host_never_waits_for_the_gpu(fp8):
+    x, _, logits, *weights = make_inputs("cuda", top_k=3, dtype=torch.bfloat16)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        ids, routing = route(logits, logits.new_zeros(3), 2)
+        counts = count_experts(ids, 3)
+        moe_experts(x, ids, routing, *weights, fp8).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert counts.sum() == ids.numel()
 
 
 @pytest.mark.gpu

@@ -11,6 +11,7 @@ from tests.support.ops import (
     check_checkpointing,
     check_compiled,
     outputs_and_gradients,
+    strided,
 )
 
 both_precisions = pytest.mark.parametrize("fp8", [False, True], ids=["plain", "fp8"])
@@ -27,7 +28,7 @@ def routed_layer(fp8, top_k=2):
 
 
 def routed_inputs(device, seed=0, tokens=40):
-    x, _, logits, *weights = make_inputs(device, tokens, experts=4, top_k=4, seed=seed)
+    x, _, logits, *weights = make_inputs(device, tokens, top_k=3, seed=seed)
     return x, logits, *weights
 
 
@@ -82,8 +83,8 @@ def test_one_compiled_graph_serves_any_routing(device, fp8, compiler):
 def test_a_dynamic_graph_serves_any_length_and_top_k():
     torch.compiler.reset()
     compiled = torch.compile(layer(fp8=True), fullgraph=True, dynamic=True, backend="aot_eager")
-    outputs_and_gradients(compiled, *make_inputs("cpu", tokens=40, size=48, top_k=3))
-    inputs = make_inputs("cpu", tokens=77, size=48, top_k=5)
+    outputs_and_gradients(compiled, *make_inputs("cpu", tokens=40, top_k=4))
+    inputs = make_inputs("cpu", tokens=77, top_k=5)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_identical(outputs_and_gradients(compiled, *inputs), outputs_and_gradients(layer(fp8=True), *inputs))
 
@@ -130,7 +131,7 @@ MISTAKES = {
     "fp8 is False": lambda: moe_experts(*INPUTS, quantized=quantize_experts(GATE_UP, DOWN)),
     "quantized does not fit": lambda: moe_experts(*INPUTS, True, quantized=quantize_experts(GATE_UP[:2], DOWN[:2])),
     "accumulate_into must be two": lambda: moe_experts(*INPUTS, accumulate_into=(DOWN.detach(), GATE_UP.detach())),
-    "two contiguous": lambda: moe_experts(*INPUTS, accumulate_into=(GATE_UP.detach().mT, DOWN.detach())),
+    "two contiguous": lambda: moe_experts(*INPUTS, accumulate_into=(strided(GATE_UP.detach()), DOWN.detach())),
     "Split the batch": lambda: count_experts(IDS[0, 0].expand(2**31), 4),
     "top_k is 5": lambda: route(LOGITS, BIAS, 5),
     "logits must be": lambda: route(LOGITS[None], BIAS, 2),
