@@ -39,7 +39,7 @@ def _rotate(
     token, head = row // heads, row % heads
     mask = (token < tokens) & (column < dim)
     values = load_float(x + token * token_stride + head * head_stride + column, mask)
-    turns = load_float(table + token % positions * dim + column, mask)
+    turns = load_float(table + (token.to(tl.int32) % positions).to(tl.int64) * dim + column, mask)
     even, odd = tl.split(tl.reshape(values, (tile_rows, tile_columns // 2, 2)))
     cos, sin = tl.split(tl.reshape(turns, (tile_rows, tile_columns // 2, 2)))
     sin *= direction

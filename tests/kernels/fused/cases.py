@@ -11,6 +11,7 @@ from ernie_kernels.fused import reference
 from tests.support.ops import outputs_and_gradients
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+SUM_ERROR = 4e-6
 
 
 def randn(*shape, device="cpu", dtype=torch.float32, scale=1.0):
@@ -61,18 +62,18 @@ CASES = {
 }
 
 
-def assert_near(actual, expected, dtype=None):
-    """Within a rounding to `dtype` (by default its own) of the largest expected value, or fp32's error in a sum."""
+def assert_near(actual, expected, sum_error=SUM_ERROR):
+    """Within one rounding of the largest expected value or, if that is more, the relative error of an fp32 sum."""
     assert actual.shape == expected.shape
     if expected.numel():
-        tolerance = max(torch.finfo(dtype or actual.dtype).eps, 4e-6) * expected.abs().max().item()
+        tolerance = max(torch.finfo(actual.dtype).eps, sum_error) * expected.abs().max().item()
         torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=tolerance)
 
 
-def check_against_reference(op, plain, *inputs):
+def check_against_reference(op, plain, *inputs, sum_error=SUM_ERROR):
     """Outputs and gradients have the reference's dtypes, and are near its values in fp64."""
     wide = [x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in inputs]
     actual = outputs_and_gradients(op, *inputs)
     assert [x.dtype for x in actual] == [x.dtype for x in outputs_and_gradients(plain, *inputs)]
     for ours, exact in zip(actual, outputs_and_gradients(plain, *wide), strict=True):
-        assert_near(ours, exact)
+        assert_near(ours, exact, sum_error)

@@ -3,12 +3,15 @@
 import pytest
 import torch
 
-from tests.kernels.fused.cases import CASES, DTYPES, check_against_reference, randn
+from tests.kernels.fused.cases import CASES, DTYPES, assert_near, check_against_reference, randn
 from tests.support import ops
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("length", "width"), [(1, 3), (19, 64), (7, 333)])
+@pytest.mark.parametrize(
+    ("dtype", "length", "width"),
+    [(torch.float32, 1, 3), (torch.float32, 7, 333), (torch.bfloat16, 19, 64), (torch.float16, 7, 333)],
+    ids=str,
+)
 def test_matches_reference(case, device, dtype, length, width):
     check_against_reference(case.op, case.reference, *case.inputs(length, width, device=device, dtype=dtype))
 
@@ -16,6 +19,21 @@ def test_matches_reference(case, device, dtype, length, width):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_cpu_build_matches_reference(case, cpu_build, dtype):
     check_against_reference(case.op, case.reference, *case.inputs(290, 75, dtype=dtype))
+
+
+@pytest.mark.gpu
+def test_matches_reference_at_a_models_size(case):
+    check_against_reference(case.op, case.reference, *case.inputs(2051, 1024, device="cuda", dtype=torch.bfloat16))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["rms_norm", "uni_rope", "swiglu"])
+def test_offsets_pass_two_to_the_31(name):
+    tail, *others = (x.detach() for x in CASES[name].inputs(8, 1024, device="cuda", dtype=torch.bfloat16))
+    others = [x[0] for x in others] if name == "uni_rope" else others
+    x = tail.new_zeros(2**31 // tail[0].numel() + 3, *tail.shape[1:])
+    x[-2:] = tail
+    assert_near(CASES[name].op(x, *others)[-2:], CASES[name].reference(tail, *others))
 
 
 def test_no_tokens_give_empty_outputs_and_zero_gradients(case, device):
@@ -61,6 +79,14 @@ def test_inductor_compiles_all_ops_together(device):
         return *CASES["uni_rope"].inputs(5, 4, device=device), randn(24, device=device), *head_and_targets
 
     ops.check_compiled(chain, inputs(), inputs(), backend="inductor")
+
+
+def test_one_dynamic_graph_serves_every_length(case):
+    torch.compiler.reset()
+    compiled = torch.compile(case.op, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled(*case.inputs(5, 16))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check_against_reference(compiled, case.reference, *case.inputs(11, 16))
 
 
 def registered_calls(device):

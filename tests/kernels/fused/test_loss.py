@@ -27,7 +27,8 @@ def test_entropy_alone_is_differentiable(device):
 def test_large_odd_vocabulary(device):
     hidden, weight, targets = loss_inputs(2, 8, 260_003, device=device)
     targets[0, 0] = 260_002
-    check_against_reference(LOSS.op, LOSS.reference, hidden, weight, targets)
+    # The error of a sum grows with its terms: on these, the reference run in fp32 is off by 9e-5.
+    check_against_reference(LOSS.op, LOSS.reference, hidden, weight, targets, sum_error=2e-5)
 
 
 @pytest.mark.parametrize(("length", "vocabulary"), [(300, 1100), (550, 600)])

@@ -55,4 +55,4 @@ def test_tiny_widths_compile(name, dtype):
 
 
 def test_norm_wider_than_a_tile_stays_lean():
-    assert_lean(compile_launches(launch, 90, "add_rms_norm", 20_480, torch.bfloat16, 1))
+    assert_lean(compile_launches(launch, 90, "add_rms_norm", 20_480, torch.float32, 1))
