@@ -136,7 +136,7 @@ def _rope(size: Size, device: torch.device) -> Case:
 
     def liger(q: Tensor, k: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
         # Of Liger's rotations, Llama 4's is the one that turns adjacent pairs.
-        return _liger("ops.llama4_rope").LigerLlama4RopeFunction.apply(q, k, torch.view_as_complex(table), None)
+        return _liger("ops.llama4_rope").LigerLlama4RopeFunction.apply(q, k, torch.view_as_complex(table))
 
     heads = size.hidden // size.head_dim
     q, k = (_random(device, 1, size.tokens, count, size.head_dim) for count in (heads, heads // 2))

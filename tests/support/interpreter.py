@@ -5,7 +5,6 @@ As shipped, it does bf16 arithmetic on the raw bits, truncates where it should r
 
 import functools
 import importlib.util
-import os
 
 import numpy as np
 import pytest
@@ -91,9 +90,3 @@ def mend():
     builder.create_fma = lambda self, x, y, z: _handle(_values(x) * _values(y) + _values(z), z.dtype)
     builder.get_bf16 = lambda self, value: _handle(np.array([value]), tl.bfloat16)
     interpreter._patch_lang_tensor = patch_index
-
-
-def enable():
-    """Sends this whole process's ops through the mended interpreter. Call it before anything imports Triton."""
-    os.environ["TRITON_INTERPRET"] = "1"
-    mend()
