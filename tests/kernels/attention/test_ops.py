@@ -1,3 +1,5 @@
+import mmap
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -126,6 +128,7 @@ def test_hidden_key_cannot_change_output(device):
     assert_identical([x[:, 75:] for x in after[3:]], [x[:, 75:] for x in before[3:]])
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_hidden_tiles_are_not_read(device):
     mask = ColumnMask.from_cu_seqlens(torch.tensor([0, 128, 256], device=device))
     q, k, v = make_qkv(256, 256, heads=1, device=device)
@@ -185,6 +188,19 @@ def test_empty_inputs_give_zeros(device, batch, queries, keys):
     out, lse, *gradients = outputs_and_gradients(attend(mask), *qkv)
     assert_identical([out, *gradients], [torch.zeros_like(x) for x in (qkv[0], *qkv)])
     assert_identical(lse, torch.full((batch, 2, queries), -torch.inf, device=device))
+
+
+def test_rows_past_two_to_the_31_are_read(device):
+    size, stride = 2**31 + 2**26, 2**24
+    # The system gives memory only to the pages that are touched.
+    if device.type == "cpu":
+        memory = torch.frombuffer(mmap.mmap(-1, 2 * size, mmap.MAP_PRIVATE), dtype=torch.bfloat16)
+    else:
+        memory = torch.empty(size, dtype=torch.bfloat16, device=device)
+    qkv, mask = make_qkv(131, 131, heads=1, device=device), ColumnMask.causal(131, device=device)
+    fused = memory.as_strided((1, 131, 3, 32), (size, stride, 32, 1)).copy_(torch.cat(qkv, dim=2).detach())
+    views = [view.requires_grad_() for view in fused.split(1, dim=2)]
+    assert_identical(outputs_and_gradients(attend(mask), *views), outputs_and_gradients(attend(mask), *qkv))
 
 
 @pytest.mark.gpu
