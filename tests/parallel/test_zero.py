@@ -65,7 +65,7 @@ def deepspeed_updates(world, start):
     import deepspeed
 
     # Its shared-memory all-reduce is compiled on first use, and gloo does the same job.
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     weights = {name: torch.nn.Parameter(value.clone()) for name, value in start.items()}
     groups = [
         {

@@ -23,6 +23,9 @@ class Job:
             "data": {"train": "corpus.jsonl", "valid_fraction": 0.1},
             "tokenizers": {"text": {"vocab_size": 300, "dropout": 0.1}},
             "train": TINY["train"] | {"steps": 6, "valid_every": 2, "valid_sequences": 8},
+            # At 1e-8, Adam turns the rounding of a near-zero gradient into a full step: on one rank, a change of
+            # micro-batch alone then moves some tensors by 2e-5.
+            "optimizer": {"eps": 1e-5},
             "logging": {"tensorboard": False},
         }
         self.file.write_text(yaml.safe_dump(TINY | sections))

@@ -29,7 +29,7 @@ def assert_close_runs(actual, expected):
         assert line == pytest.approx(reference, rel=1e-5)
     ours, theirs = read_checkpoint(actual), read_checkpoint(expected)
     assert ours.keys() == theirs.keys()
-    assert max(relative_error(ours[name], theirs[name]) for name in ours) < 1e-5
+    assert not {name: error for name in ours if not (error := relative_error(ours[name], theirs[name])) < 1e-5}
 
 
 def test_a_run_moves_from_layout_to_layout_with_the_unbroken_runs_losses(job):
