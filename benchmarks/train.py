@@ -45,7 +45,7 @@ def _compare(name: str, shape: str, vocab_size: int, sequences: int, length: int
     tokens = torch.randint(vocab_size, (sequences, length + 1), generator=torch.Generator().manual_seed(0)).to(device)
     precision = choose_precision("auto", device)
 
-    makers: dict[str, Callable[[], Step]] = {}
+    makers: dict[str, Callable[..., Step]] = {}
     makers |= {f"{OURS} {precision}": partial(_our_step, config, vocab_size, tokens, precision)}
     if on_gpu and torch.cuda.get_device_capability(device) >= (8, 9):
         makers[f"{OURS} fp8"] = partial(_our_step, config, vocab_size, tokens, "fp8")
@@ -54,9 +54,12 @@ def _compare(name: str, shape: str, vocab_size: int, sequences: int, length: int
         notes["transformers"] = "not installed"
     else:
         peer = partial(_peer_step, config, vocab_size, tokens, precision)
-        makers["transformers grouped_mm"] = partial(peer, compiled=False)
+        makers["transformers"] = peer
+        if precision == "bf16":
+            # Autocast does not reach `grouped_mm`. Without master weights the peer does less than we do, but faster.
+            makers["transformers, all bf16"] = partial(peer, weights_type=torch.bfloat16)
         if not options.quick:
-            makers["transformers grouped_mm, compiled"] = partial(peer, compiled=True)
+            makers |= {f"{key}, compiled": partial(makers[key], compiled=True) for key in makers if OURS not in key}
 
     seconds = (
         _one_at_a_time(makers, device, notes) if on_gpu else race({key: make() for key, make in makers.items()}, device)
@@ -92,11 +95,18 @@ def _our_step(config: Config, vocab_size: int, tokens: Tensor, precision: str) -
     return partial(_trainer(config, vocab_size, tokens.device, precision).step, batch_from_tokens(tokens), 1)
 
 
-def _peer_step(config: Config, vocab_size: int, tokens: Tensor, precision: str, compiled: bool) -> Step:
-    """fp32 master weights under autocast, clipping and fused AdamW, as transformers' own trainer has them."""
+def _peer_step(
+    config: Config,
+    vocab_size: int,
+    tokens: Tensor,
+    precision: str,
+    weights_type: torch.dtype = torch.float32,
+    compiled: bool = False,
+) -> Step:
+    """With `grouped_mm` and SDPA; autocast, clipping and fused AdamW are as transformers' own trainer has them."""
     weights = _trainer(config, vocab_size, torch.device("cpu"), "fp32").model.state_dict()
     options = {"attn_implementation": "sdpa", "experts_implementation": "grouped_mm"}
-    model = build_peer(config.model, vocab_size, weights, **options).to(tokens.device)
+    model = build_peer(config.model, vocab_size, weights, **options).to(tokens.device, weights_type)
     lr = config.optimizer.lr / config.schedule.warmup_steps
     optimizer = torch.optim.AdamW(model.parameters(), lr, config.optimizer.betas, weight_decay=0.1, fused=True)
     forward: Any = torch.compile(model) if compiled else model
