@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -134,3 +135,8 @@ def test_the_ablation_model_has_the_papers_size():
     model = read_config(Config, EXAMPLES / "ablation-3b.yaml").model
     assert model.parameters(0, active=True) == pytest.approx(454e6, rel=0.01)
     assert model.parameters(0) == pytest.approx(3.2e9, rel=0.03)
+
+
+def test_the_reference_page_is_that_of_the_settings():
+    docs = EXAMPLES.parent / "docs"
+    assert (docs / "configuration.md").read_text() == runpy.run_path(docs / "configuration.py")["page"]() + "\n"

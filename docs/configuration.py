@@ -1,0 +1,43 @@
+"""Prints configuration.md from the settings classes: python docs/configuration.py > docs/configuration.md"""
+
+import inspect
+import json
+from collections.abc import Iterator
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
+
+from megatron_ernie.training.settings import Config
+
+INTRODUCTION = """# Configuration
+
+Every key of an [`ernie train`](training.md) config. Any other key is refused. `docs/configuration.py` writes this page
+from the settings classes."""
+
+
+def default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    return "" if field.default_factory else f"`{json.dumps(to_jsonable_python(field.default))}`".replace('"', "")
+
+
+def rows(settings: type[BaseModel], prefix: str) -> Iterator[str]:
+    for name, field in settings.model_fields.items():
+        if inspect.isclass(field.annotation) and issubclass(field.annotation, BaseModel):
+            yield from rows(field.annotation, f"{prefix}{name}.")
+        else:
+            yield f"| `{prefix}{name}` | {default(field)} | {' '.join((field.description or '').split())} |"
+
+
+def page() -> str:
+    parts = [INTRODUCTION]
+    for name, field in Config.model_fields.items():
+        assert field.annotation is not None
+        table = ["| key | default | meaning |", "| --- | --- | --- |", *rows(field.annotation, f"{name}.")]
+        parts += [f"## {name}", field.annotation.__doc__ or "", "\n".join(table)]
+    return "\n\n".join(filter(None, parts))
+
+
+if __name__ == "__main__":
+    print(page())
