@@ -43,7 +43,8 @@ class NinjaBuild(build_ext):
     """Compiles all modules' sources side by side, and again only those that changed."""
 
     def build_extensions(self) -> None:
-        folder = Path(self.build_temp)
+        # Not in `build_temp`, which pip makes anew for each install.
+        folder = ROOT / "build" / f"objects-{sys.implementation.cache_tag}"
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "build.ninja").open("w") as file:
             self.describe(ninja.Writer(file))

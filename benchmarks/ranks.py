@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.measure import Options
+from megatron_ernie.parallel.device import choose_device
 from megatron_ernie.parallel.world import World
-from megatron_ernie.training.device import choose_device
 
 T = TypeVar("T")
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from benchmarks.measure import OURS, Options, Result, race
 from benchmarks.peer_model import build_peer
 from megatron_ernie.config import read_config
+from megatron_ernie.parallel.device import choose_precision, peak_flops
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.world import World
 from megatron_ernie.sequence.layout import batch_from_tokens
-from megatron_ernie.training.device import choose_precision, peak_flops
 from megatron_ernie.training.settings import Config
 from megatron_ernie.training.trainer import Trainer
 

@@ -6,7 +6,7 @@ import pytest
 
 from megatron_ernie.config import read_config
 from megatron_ernie.errors import UserError
-from megatron_ernie.training.layout import check_layout
+from megatron_ernie.model.layout import check_layout
 from megatron_ernie.training.settings import Config
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -11,12 +11,13 @@ from megatron_ernie.checkpoint.manifest import Manifest, Position
 from megatron_ernie.checkpoint.saver import Saver
 from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.errors import UserError
+from megatron_ernie.model.layout import AXES, check_layout
+from megatron_ernie.parallel.device import choose_device, choose_precision, describe_kernels, peak_flops
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.world import World, join_world
-from megatron_ernie.training.device import check_memory, choose_device, choose_precision, describe_kernels, peak_flops
 from megatron_ernie.training.feed import feed
 from megatron_ernie.training.folder import RunFolder
-from megatron_ernie.training.layout import AXES, check_layout
+from megatron_ernie.training.memory import check_memory
 from megatron_ernie.training.origin import find_checkpoint, open_tokenizer, provide_tokenizer, starting_position
 from megatron_ernie.training.profiler import StepProfiler
 from megatron_ernie.training.progress import Display

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from benchmarks.ranks import run_ranks
+from megatron_ernie.model.layout import layout_problem
 from megatron_ernie.model.rows import Rows
 from megatron_ernie.parallel.world import World
-from megatron_ernie.training.layout import layout_problem
 from tests.support.parity import assert_matches_one_rank, on_one_rank
 from tests.support.training import make_trainer, random_batch, record_routing, share_of, tiny_config, train_briefly
 

@@ -10,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 
 from benchmarks.ranks import PRELOAD
 from megatron_ernie.errors import UserError
+from megatron_ernie.model.layout import check_layout
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.sharding import named_weights
 from megatron_ernie.parallel.world import World
@@ -17,7 +18,6 @@ from megatron_ernie.sequence.batch import Batch
 from megatron_ernie.sequence.layout import Piece, lay_out
 from megatron_ernie.training import run
 from megatron_ernie.training.feed import deal_samples
-from megatron_ernie.training.layout import check_layout
 from megatron_ernie.training.settings import Config
 from megatron_ernie.training.trainer import Trainer
 

@@ -11,7 +11,6 @@ import torch
 
 from ernie_kernels import backend, rms_norm
 from megatron_ernie.errors import UserError
-from megatron_ernie.training.settings import Config
 
 # Dense bf16 TFLOP/s from the makers' data sheets, by a part of the card's name. The first match counts.
 PEAK_TFLOPS = {
@@ -20,28 +19,34 @@ PEAK_TFLOPS = {
     "RTX 4090": 165, "RTX 3090": 71,
 }  # fmt: skip
 
-ON_THE_CPU = "To train on the CPU all the same, set run.device=cpu."
+
+def choose_device(setting: str, option: str = "run.device") -> torch.device:
+    """The device for "auto", "cpu" or "cuda", which the user gives as `option`.
+
+    A GPU that is present but unusable is an error: a silent fall back to the CPU would waste the allocation.
+    """
+    try:
+        return torch.device("cpu") if setting == "cpu" else _find_gpu(required=setting == "cuda")
+    except UserError as error:
+        raise UserError(f"{error} To use the CPU instead, give {option}=cpu.") from error
 
 
-def choose_device(setting: str) -> torch.device:
-    """A GPU that is present but unusable is an error: a silent fall back to the CPU would waste the allocation."""
-    if setting == "cpu":
-        return torch.device("cpu")
+def _find_gpu(required: bool) -> torch.device:
     with warnings.catch_warnings(record=True) as complaints:
         warnings.simplefilter("always")
         available = torch.cuda.is_available()
     if available:
         return _open_gpu()
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not _has_nvidia_gpu():
-        if setting == "cuda":
-            raise UserError(f"run.device=cuda, but no NVIDIA GPU is visible. {ON_THE_CPU}")
+        if required:
+            raise UserError("no NVIDIA GPU is visible.")
         return torch.device("cpu")
     if torch.version.cuda is None:
         cause = f"torch {torch.__version__} was built without CUDA. Install a CUDA build"
     else:
         detail = f" ({str(complaints[0].message).splitlines()[0]})" if complaints else ""
         cause = f"torch cannot use it{detail}. Check that the driver supports CUDA {torch.version.cuda}"
-    raise UserError(f"this machine has an NVIDIA GPU, but {cause}. {ON_THE_CPU}")
+    raise UserError(f"this machine has an NVIDIA GPU, but {cause}.")
 
 
 def _has_nvidia_gpu() -> bool:
@@ -53,28 +58,28 @@ def _has_nvidia_gpu() -> bool:
 def _open_gpu() -> torch.device:
     index, count = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= count:
-        raise UserError(f"there are more ranks than GPUs on this node. Use --nproc-per-node={count}. {ON_THE_CPU}")
+        raise UserError(f"there are more ranks than GPUs on this node. Use --nproc-per-node={count}.")
     device = torch.device("cuda", index)
     if importlib.util.find_spec("triton") is None:
-        raise UserError(f"the GPU kernels need Triton. Install it with: pip install triton. {ON_THE_CPU}")
+        raise UserError("the GPU kernels need Triton. Install it with: pip install triton.")
     try:
         torch.cuda.set_device(device)
         if backend.capability(device) < 80:
             name = torch.cuda.get_device_name(device)
-            raise UserError(f"the GPU ({name}) is too old: the kernels need compute capability 8.0. {ON_THE_CPU}")
+            raise UserError(f"the GPU ({name}) is too old: the kernels need compute capability 8.0.")
         ones = torch.ones(1, 128, device=device)
         rms_norm(ones, ones[0], 1e-5).cpu()
     except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
         reason = str(error).partition("\n")[0]
-        raise UserError(f"GPU {index} failed to run a small kernel: {reason}. {ON_THE_CPU}") from error
+        raise UserError(f"GPU {index} failed to run a small kernel: {reason}.") from error
     return device
 
 
 def choose_precision(setting: str, device: torch.device) -> str:
     if setting == "fp8" and backend.capability(device) < 89:
         raise UserError(
-            f"train.precision=fp8 needs compute capability 8.9, which the {torch.cuda.get_device_name(device)} lacks. "
-            "Use train.precision=bf16."
+            f"the precision fp8 needs compute capability 8.9, which the {torch.cuda.get_device_name(device)} lacks. "
+            "Use bf16."
         )
     if setting != "auto":
         return setting
@@ -93,31 +98,3 @@ def describe_kernels(device: torch.device) -> str:
 def peak_flops(device: torch.device) -> float | None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     return next((tflops * 1e12 for part, tflops in PEAK_TFLOPS.items() if part in name), None)
-
-
-def check_memory(config: Config, vocab_size: int, device: torch.device, precision: str, ranks: int) -> None:
-    """Refuse a job that cannot fit by a lower bound on what its fullest rank holds."""
-    model, train, layout = config.model, config.train, config.parallel
-    width = 4 if precision == "fp32" else 2
-    parameters = model.parameters(vocab_size)
-    copies = parameters * (width + 4) / (layout.pp * max(layout.tp, layout.ep))
-    state = copies + parameters * (8 if precision == "fp32" else 12) / ranks
-    sequences = -(-train.global_batch * layout.pp * layout.cp * layout.tp // ranks)
-    rows = min(train.micro_batch, sequences) * train.seq_len / (layout.tp * layout.cp)
-    per_row = 4 * model.hidden + 2 * model.head_dim * (model.heads + model.kv_heads)
-    activations = rows * model.layers / layout.pp * per_row * width
-    batch = sequences * train.seq_len * 40
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if (needed := state + activations + batch) > memory:
-        causes = {
-            state: f"the model has {parameters:,} parameters. Lower model.hidden, model.layers or model.experts",
-            activations: "the activations are too large. Lower train.micro_batch or train.seq_len",
-            batch: "the batch is too large. Lower train.global_batch",
-        }
-        raise UserError(
-            f"a rank needs at least {needed / 2**30:,.1f} GiB and has {memory / 2**30:,.1f}: "
-            f"{causes[max(causes)]}, or use more ranks."
-        )
