@@ -87,4 +87,5 @@ void forward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bo
 void bind_attention(pybind11::module_& module) {
   ernie::bind_kernel(module, "attention_forward", &ernie::attention::forward);
   ernie::bind_kernel(module, "attention_backward", &ernie::attention::backward);
+  ernie::bind_kernel(module, "decode_attention", &ernie::attention::decode);
 }

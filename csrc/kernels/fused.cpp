@@ -19,14 +19,6 @@ int64_t count_rows(const Tensor& tensor) {
 // Enough rows that a task outweighs handing it out.
 int64_t rows_per_task(int64_t width) { return std::max<int64_t>(16, 32768 / width); }
 
-// Calls `body(column, count)` for each vector of a row. All but the last see a constant count, and so test nothing.
-template <class Body>
-[[gnu::always_inline, gnu::flatten]] inline void for_vectors(int64_t width, Body body) {
-  int64_t column = 0;
-  for (; column + kLanes <= width; column += kLanes) body(column, std::integral_constant<int64_t, kLanes>{});
-  if (column < width) body(column, width - column);
-}
-
 std::vector<float> to_floats(const Tensor& vector) {
   std::vector<float> floats(vector.sizes[0]);
   with_float_type(vector, [&]<class T> { convert(vector.data<T>(), floats.data(), vector.sizes[0]); });

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #ifdef __AVX2__
 // GCC 12 warns about the deliberately undefined values inside its own intrinsics.
@@ -124,6 +125,14 @@ inline void store(T* target, Vec value, int64_t count) {
   T part[kLanes];
   store(part, value);
   if (count > 0) std::memcpy(target, part, count * sizeof(T));
+}
+
+// Calls `body(column, count)` for each vector of a row. All but the last see a constant count, and so test nothing.
+template <class Body>
+[[gnu::always_inline, gnu::flatten]] inline void for_vectors(int64_t width, Body body) {
+  int64_t column = 0;
+  for (; column + kLanes <= width; column += kLanes) body(column, std::integral_constant<int64_t, kLanes>{});
+  if (column < width) body(column, width - column);
 }
 
 // Copies `count` elements from one float type to another.

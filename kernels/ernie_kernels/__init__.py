@@ -1,6 +1,6 @@
 """FlashMask attention, routed experts and fused layers as PyTorch ops: Triton on a GPU, C++ on a CPU."""
 
-from ernie_kernels.attention import ColumnMask, flashmask_attention
+from ernie_kernels.attention import ColumnMask, decode_attention, flashmask_attention
 from ernie_kernels.fused.activation import swiglu
 from ernie_kernels.fused.loss import TokenScores, linear_cross_entropy, logit_statistics, merge_statistics
 from ernie_kernels.fused.norm import add_rms_norm, rms_norm
@@ -17,6 +17,7 @@ __all__ = [
     "TokenScores",
     "add_rms_norm",
     "count_experts",
+    "decode_attention",
     "dequantize_rows",
     "flashmask_attention",
     "linear_cross_entropy",

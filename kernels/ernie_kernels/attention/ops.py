@@ -35,10 +35,7 @@ def flashmask_attention(
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     _check_tensors(q, k, v)
     _check_mask(mask, q, k)
-    if scale is None:
-        scale = 1 / math.sqrt(q.shape[3])
-    elif not 0 < scale < math.inf:
-        raise ValueError(f"scale must be positive and finite, not {scale}")
+    scale = checked_scale(scale, q.shape[3])
     out, lse = attention_forward(q, k, v, mask.bounds, mask.by_query, mask.by_key, scale)
     return (out, lse) if return_lse else out
 
@@ -49,12 +46,22 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
             "q must be [batch, queries, heads, dim], and k and v both [batch, keys, kv_heads, dim], "
             f"not {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
         )
-    if not 0 < k.shape[2] <= q.shape[2] or q.shape[2] % k.shape[2]:
-        raise ValueError(
-            f"q's {q.shape[2]} heads must be a multiple of k's {k.shape[2]}; the layout is [batch, length, heads, dim]"
-        )
-    if not 0 < q.shape[3] <= MAX_HEAD_DIM:
-        raise ValueError(f"the head size must be from 1 to {MAX_HEAD_DIM}, not {q.shape[3]}")
+    check_heads(q, k, v)
+
+
+def checked_scale(scale: float | None, dim: int) -> float:
+    if scale is not None and not 0 < scale < math.inf:
+        raise ValueError(f"scale must be positive and finite, not {scale}")
+    return 1 / math.sqrt(dim) if scale is None else scale
+
+
+def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
+    """For tensors whose last two dimensions are [heads, dim]."""
+    heads, kv_heads, dim = q.shape[-2], k.shape[-2], q.shape[-1]
+    if not 0 < kv_heads <= heads or heads % kv_heads:
+        raise ValueError(f"q's {heads} heads must be a multiple of k's {kv_heads}; the layout is [..., heads, dim]")
+    if not 0 < dim <= MAX_HEAD_DIM:
+        raise ValueError(f"the head size must be from 1 to {MAX_HEAD_DIM}, not {dim}")
     if q.dtype not in (torch.bfloat16, torch.float16, torch.float32) or not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"q, k and v must be all bf16, all fp16 or all fp32, not {q.dtype}, {k.dtype} and {v.dtype}")
 

@@ -14,3 +14,14 @@ def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float | N
     scores = scores.masked_fill(sees_any & ~visible[:, None], -torch.inf)
     out = torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1) * sees_any, v)
     return out, scores.logsumexp(-1).masked_fill(~sees_any[..., 0], -torch.inf)
+
+
+def decode_attention(
+    q: Tensor, key_cache: Tensor, value_cache: Tensor, page_table: Tensor, lengths: Tensor, scale: float | None = None
+) -> Tensor:
+    rows = []
+    for query, pages, length in zip(q, page_table, lengths.tolist(), strict=True):
+        used = pages[: -(-length // key_cache.shape[1])]
+        k, v = (cache[used].flatten(0, 1)[None, :length] for cache in (key_cache, value_cache))
+        rows.append(attention(query[None, None], k, v, q.new_ones(1, 1, length, dtype=torch.bool), scale)[0][0, 0])
+    return torch.stack(rows)

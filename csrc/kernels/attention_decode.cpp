@@ -1,0 +1,129 @@
+// Attention of single queries over a paged KV cache. See attention/decode.py.
+#include "attention.h"
+#include "parallel.h"
+
+namespace ernie::attention {
+namespace {
+
+// One KV head of one row's pages.
+template <class T>
+struct Cached {
+  Heads<T> cache;
+  const int32_t* pages;
+  int64_t page_size, length, head;
+
+  // The next kLanes keys from `first`. The last repeats past the end, where the cache may hold anything.
+  void find(int64_t first, const T* (&found)[kLanes]) const {
+    int64_t page = first / page_size, slot = first % page_size;
+    for (int64_t lane = 0; lane < kLanes; ++lane) {
+      found[lane] = first + lane < length ? cache.at(pages[page], slot, head) : found[lane - 1];
+      if (++slot == page_size) ++page, slot = 0;
+    }
+  }
+};
+
+// The query heads of one KV head, which take each block of keys in turn while it is in the L1 cache.
+class Group {
+ public:
+  template <class T>
+  void attend(const T* q, const Cached<T>& keys, const Cached<T>& values, int64_t heads, int64_t dim, float scale,
+              T* out) {
+    const int64_t length = keys.length, stride = round_up(length, kLanes);
+    float *scores = scores_.reserve(heads * stride), *inverses = inverses_.reserve(heads);
+    const T* block[kLanes];
+    for (int64_t key = 0; key < length; key += kLanes) {
+      keys.find(key, block);
+      for (int64_t head = 0; head < heads; ++head) {
+        const Vec score = dot_each(q + head * dim, block, dim) * (scale * kLog2E);
+        store(scores + head * stride + key, lane_numbers() < int32_t(length - key) ? score : splat(-kInfinity));
+      }
+    }
+    for (int64_t head = 0; head < heads; ++head) inverses[head] = weigh(scores + head * stride, stride);
+    sums_.clear(heads, dim);
+    const auto add = sums_.adder(0);
+    for (int64_t key = 0; key < length; key += kLanes) {
+      values.find(key, block);
+      for (int64_t head = 0; head < heads; ++head) {
+        const float* weights = scores + head * stride + key;
+        for_vectors(dim, [&](int64_t d, auto count) {
+          Vec sum{};
+          for (int lane = 0; lane < kLanes; ++lane) sum += load(block[lane] + d, count) * weights[lane];
+          add(head, d, sum, count);
+        });
+      }
+    }
+    for (int64_t head = 0; head < heads; ++head) sums_.write_row(head, inverses[head], out + head * dim);
+  }
+
+ private:
+  // Lane n is the product of `query` and `keys[n]`.
+  template <class T>
+  static Vec dot_each(const T* query, const T* const (&keys)[kLanes], int64_t dim) {
+    WordVec products[kLanes] = {};
+    for_vectors(dim, [&](int64_t d, auto count) {
+      const Vec part = load(query + d, count);
+      for (int lane = 0; lane < kLanes; ++lane) {
+        products[lane] = WordVec(Vec(products[lane]) + part * load(keys[lane] + d, count));
+      }
+    });
+    words::transpose(products);
+    Vec sums{};
+    for (WordVec product : products) sums += Vec(product);
+    return sums;
+  }
+
+  // Turns scores into weights, and returns the factor that makes them sum to 1.
+  static float weigh(float* scores, int64_t count) {
+    Vec most = splat(-kInfinity), total{};
+    for (int64_t i = 0; i < count; i += kLanes) most = max(most, load(scores + i));
+    const float peak = reduce_max(most);
+    for (int64_t i = 0; i < count; i += kLanes) {
+      const Vec weights = exp2(load(scores + i) - peak);
+      store(scores + i, weights);
+      total += weights;
+    }
+    return count ? 1 / reduce_sum(total) : 0;
+  }
+
+  Buffer<float> scores_, inverses_;
+  Sums sums_;
+};
+
+void check_pages(const Tensor& cache, const Tensor& page_table, const int32_t* lengths) {
+  const int64_t max_pages = page_table.sizes[1], page_size = cache.sizes[1];
+  for (int64_t row = 0; row < page_table.sizes[0]; ++row) {
+    if (lengths[row] < 0 || lengths[row] > max_pages * page_size) {
+      throw pybind11::value_error("lengths[" + std::to_string(row) + "] is " + std::to_string(lengths[row]) +
+                                  "; it must be from 0 to the " + std::to_string(max_pages * page_size) +
+                                  " keys that a row of page_table holds");
+    }
+    const int32_t* pages = page_table.data<int32_t>() + row * max_pages;
+    for (int64_t i = 0; i < ceil_div(lengths[row], page_size); ++i) {
+      if (pages[i] >= 0 && pages[i] < cache.sizes[0]) continue;
+      throw pybind11::value_error("page_table[" + std::to_string(row) + "] uses page " + std::to_string(pages[i]) +
+                                  ", but the caches have " + std::to_string(cache.sizes[0]) + " pages");
+    }
+  }
+}
+
+}  // namespace
+
+void decode(const Tensor& q, const Tensor& key_cache, const Tensor& value_cache, const Tensor& page_table,
+            const Tensor& all_lengths, float scale, const Tensor& out) {
+  const int32_t *table = page_table.data<int32_t>(), *lengths = all_lengths.data<int32_t>();
+  check_pages(key_cache, page_table, lengths);
+  const int64_t page_size = key_cache.sizes[1], kv_heads = key_cache.sizes[2];
+  const int64_t group = q.sizes[1] / kv_heads, dim = q.sizes[2];
+  with_float_type(q, [&]<class T> {
+    const Heads<T> keys(key_cache), values(value_cache);
+    T *queries = q.data<T>(), *output = out.data<T>();
+    parallel_for<Group>(q.sizes[0] * kv_heads, [&](int64_t task, Group& worker) {
+      const int64_t row = task / kv_heads, head = task % kv_heads, first = task * group * dim;
+      const int32_t* pages = table + row * page_table.sizes[1];
+      worker.attend<T>(queries + first, {keys, pages, page_size, lengths[row], head},
+                       {values, pages, page_size, lengths[row], head}, group, dim, scale, output + first);
+    });
+  });
+}
+
+}  // namespace ernie::attention
