@@ -42,7 +42,8 @@ class Rows:
 
     @cached_property
     def rotary(self) -> Tensor:
-        return rotary_table(self.batch.positions, self.settings.head_dim, self.settings.rope_base)
+        settings = self.settings
+        return rotary_table(self.batch.positions, settings.head_dim, settings.rope_base, settings.rope_scaling)
 
     def fetch(self, key: Tensor, value: Tensor) -> Pending[tuple[Tensor, ...]]:
         """From this rank's keys and values [1, rows, heads, dim], those that `mask` describes."""

@@ -40,6 +40,8 @@ class ModelSettings(Settings):
     """Whether the output head is the embedding table."""
     rope_base: float = Field(default=1_000_000.0, gt=1)
     """The base of Uni-RoPE's frequencies."""
+    rope_scaling: tuple[PositiveFloat, PositiveFloat, PositiveFloat, PositiveInt] | None = None
+    """Llama 3's stretch of the slow frequencies: [factor, low_freq_factor, high_freq_factor, original length]."""
     norm_eps: PositiveFloat = 1e-5
     """RMSNorm's epsilon."""
     init_std: PositiveFloat = 0.02
@@ -58,6 +60,8 @@ class ModelSettings(Settings):
         if self.head_dim not in HEAD_DIMS:
             origin = "" if "head_dim" in self.model_fields_set else " (model.hidden / model.heads)"
             raise ValueError(f"model.head_dim={self.head_dim}{origin} must be an even number from 16 to 256.")
+        if self.rope_scaling and self.rope_scaling[1] >= self.rope_scaling[2]:
+            raise ValueError("in model.rope_scaling, low_freq_factor must be below high_freq_factor.")
         for part, whole in (("experts_per_token", "experts"), ("dense_layers", "layers")):
             if getattr(self, part) > getattr(self, whole):
                 raise ValueError(

@@ -1,5 +1,6 @@
 """Uni-RoPE: rotary embedding of positions (t, h, w)."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,10 +9,15 @@ from torch import Tensor
 from ernie_kernels.fused.dispatch import check_floats, kernels_for
 
 
-def rotary_table(positions: Tensor, head_dim: int, base: float) -> Tensor:
+def rotary_table(
+    positions: Tensor, head_dim: int, base: float, scaling: tuple[float, float, float, int] | None = None
+) -> Tensor:
     """The fp32 (cos, sin) [..., head_dim / 2, 2] of fp32 or integer positions [..., 3].
 
     Pair n turns with t, h or w by n mod 3, so equal coordinates give plain RoPE.
+
+    `scaling` is Llama 3's (factor, low, high, length): pairs that turn fewer than `low` times in `length` positions are
+    slowed by `factor`, those that turn more than `high` times are left alone, and those between are blended.
     """
     if positions.shape[-1:] != (3,):
         raise ValueError(f"positions must be [..., 3], one (t, h, w) each, not {list(positions.shape)}")
@@ -23,6 +29,12 @@ def rotary_table(positions: Tensor, head_dim: int, base: float) -> Tensor:
         raise ValueError(f"base is {base}; it must be positive")
     pairs = torch.arange(head_dim // 2, device=positions.device)
     frequencies = 1.0 / base ** (2 * pairs.float() / head_dim)
+    if scaling is not None:
+        factor, low, high, length = scaling
+        if not (factor > 0 and low < high):
+            raise ValueError(f"scaling is {tuple(scaling)}; its factor must be positive, and its low below its high")
+        kept = ((frequencies * (length / math.tau) - low) / (high - low)).clamp(0, 1)
+        frequencies = torch.lerp(frequencies / factor, frequencies, kept)
     angles = positions.float().index_select(-1, pairs % 3) * frequencies
     return torch.stack([angles.cos(), angles.sin()], -1)
 

@@ -66,3 +66,13 @@ def test_bad_input_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_scaled_frequencies_are_those_of_llama_3():
+    transformers = pytest.importorskip("transformers")
+    rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "original_max_position_embeddings": 8192}
+    rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    config = transformers.LlamaConfig(rope_parameters=rope, head_dim=64, max_position_embeddings=131072)
+    expected, _ = transformers.ROPE_INIT_FUNCTIONS["llama3"](config)
+    cos, sin = rotary_table(torch.ones(3), 64, 5e5, (32.0, 1.0, 4.0, 8192)).unbind(-1)
+    torch.testing.assert_close(torch.atan2(sin, cos), expected, rtol=1e-5, atol=0)
