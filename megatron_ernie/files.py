@@ -1,7 +1,22 @@
-"""Writing small files so that a crash leaves the old content or the new, never a part."""
+"""Small files: reading JSON, and writing so that a crash leaves the old content or the new, never a part."""
 
+import json
 import os
 from pathlib import Path
+from typing import Any
+
+from megatron_ernie.errors import UserError
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise UserError(f"Cannot read {file} as a JSON object ({error}). Mend or replace it.") from error
+
+
+def write_json(file: Path, content: dict[str, Any]) -> None:
+    file.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -52,6 +52,7 @@ class BpeTokenizer:
 
     start_id = BYTES
     end_id = BYTES + 1
+    end_ids: tuple[int, ...] = (end_id,)
 
     def __init__(self, merges: Sequence[Merge], dropout: float = 0.0) -> None:
         self.merges = list(merges)

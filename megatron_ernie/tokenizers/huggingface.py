@@ -25,6 +25,7 @@ class HuggingFaceTokenizer:
 
     def __init__(self, definition: str, start_id: int, end_id: int) -> None:
         self.start_id, self.end_id = start_id, end_id
+        self.end_ids: tuple[int, ...] = (end_id,)
         self.fingerprint = hashlib.sha256(f"{start_id} {end_id} {definition}".encode()).hexdigest()
         self._definition = definition
         self._tokenizer = Tokenizer.from_str(definition)

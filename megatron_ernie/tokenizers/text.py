@@ -22,6 +22,8 @@ class TextTokenizer(Protocol):
     start_id: int
     end_id: int
     """May equal `start_id`."""
+    end_ids: tuple[int, ...]
+    """All tokens that end generation, such as the end of a turn in a chat."""
     dropout: float
     """The chance to skip a merge when `encode` is given seeds."""
     fingerprint: str

@@ -1,0 +1,98 @@
+"""A model on disk, wherever it came from: a run, one of its checkpoints, an export or an import."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from pydantic import BaseModel, PositiveInt, ValidationError
+
+from megatron_ernie.checkpoint.manifest import TOKENIZER, Manifest, is_whole, newest_checkpoint
+from megatron_ernie.checkpoint.names import tensor_shapes
+from megatron_ernie.checkpoint.shards import Shards
+from megatron_ernie.checkpoint.weights import CheckpointWeights, ShardedWeights
+from megatron_ernie.errors import UserError
+from megatron_ernie.files import read_json
+from megatron_ernie.model.settings import ModelSettings
+from megatron_ernie.parallel.sharding import Box, Index
+from megatron_ernie.tokenizers.text import TextTokenizer, load_text_tokenizer
+
+VERSION = 1
+DESCRIPTION = "ernie.json"
+
+
+class Description(BaseModel, frozen=True, extra="forbid"):
+    """What an export says of itself."""
+
+    version: int = VERSION
+    model: ModelSettings
+    vocab_size: PositiveInt
+    max_length: PositiveInt
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A model whose weights stay on disk until they are read."""
+
+    folder: Path
+    settings: ModelSettings
+    vocab_size: int
+    """The rows of the embedding, which may be more than the tokenizer has ids."""
+    tokenizer: TextTokenizer
+    max_length: int
+    """The length that it was trained at."""
+    weights: CheckpointWeights | ShardedWeights
+
+    @property
+    def end_ids(self) -> tuple[int, ...]:
+        """The tokens that end generation."""
+        return self.tokenizer.end_ids
+
+    @cached_property
+    def shapes(self) -> dict[str, Index]:
+        """The whole shape of each tensor, by its name in `Backbone.state_dict()`."""
+        return tensor_shapes(self.settings, self.vocab_size)
+
+    def read(self, boxes: Sequence[Box]) -> None:
+        """Fill `boxes`, of any float dtype and device, in place. It holds one stored tensor at a time."""
+        for box in boxes:
+            if self.shapes.get(box.name) != tuple(box.shape):
+                raise UserError(f"the model {self.folder} has no tensor {box.name} of shape {list(box.shape)}.")
+        self.weights.read(boxes)
+
+
+def open_model(path: str | Path) -> StoredModel:
+    """Open a run folder at its newest checkpoint, a checkpoint, an export or an import. No weight is read yet."""
+    folder = Path(path).expanduser().absolute()
+    if (folder / DESCRIPTION).is_file():
+        return _open_export(folder)
+    if checkpoint := folder if is_whole(folder) else newest_checkpoint(folder / "checkpoints"):
+        return _open_checkpoint(checkpoint)
+    if (folder / "run.json").is_file():
+        raise UserError(f"the run {path} has no checkpoint yet. Let it train up to checkpoint.every steps.")
+    problem = "is not a run folder, a checkpoint, an export or an import" if folder.exists() else "does not exist"
+    raise UserError(f"the model {path} {problem}. For a Hugging Face model, first run: ernie import {path} OUT")
+
+
+def _open_checkpoint(folder: Path) -> StoredModel:
+    manifest, weights = Manifest.read(folder), CheckpointWeights(folder)
+    return StoredModel(folder, manifest.model, manifest.vocab_size, _tokenizer(folder), manifest.seq_len, weights)
+
+
+def _open_export(folder: Path) -> StoredModel:
+    stored = read_json(folder / DESCRIPTION)
+    if isinstance(stored.get("version"), int) and stored["version"] > VERSION:
+        raise UserError(f"{folder} was written by a newer megatron-ernie. Upgrade to open it.")
+    try:
+        about = Description.model_validate(stored)
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UserError(f"{folder / DESCRIPTION} is damaged at {key}. Export or import the model again.") from error
+    weights = ShardedWeights(Shards(folder), about.model, about.vocab_size)
+    return StoredModel(folder, about.model, about.vocab_size, _tokenizer(folder), about.max_length, weights)
+
+
+def _tokenizer(folder: Path) -> TextTokenizer:
+    if not (folder / TOKENIZER).is_dir():
+        raise UserError(f"the model {folder} lacks its tokenizer, {TOKENIZER}. Copy the whole folder again.")
+    return load_text_tokenizer(folder / TOKENIZER)
