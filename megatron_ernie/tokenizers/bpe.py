@@ -91,6 +91,9 @@ class BpeTokenizer:
             return self._encoder.encode(encoded, [0] * len(encoded), 0.0)
         return self._encoder.encode(encoded, seeds, self.dropout)
 
+    def encode_prompt(self, text: str) -> list[int]:
+        return [self.start_id, *self.encode([text])[0].tolist()]
+
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         data = bytearray()
         for token in checked_ids(ids, self.vocab_size):

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,11 +29,7 @@ class HuggingFaceTokenizer:
         self.end_ids: tuple[int, ...] = (end_id,)
         self.fingerprint = hashlib.sha256(f"{start_id} {end_id} {definition}".encode()).hexdigest()
         self._definition = definition
-        self._tokenizer = Tokenizer.from_str(definition)
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        if isinstance(self._tokenizer.model, models.BPE):
-            self._tokenizer.model.dropout = None
+        self._tokenizer = _without_randomness_or_limits(definition)
         _keep_special_spellings_as_text(self._tokenizer, {start_id, end_id})
         # Ids may have gaps, so counting the tokens is not enough.
         self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
@@ -68,14 +65,34 @@ class HuggingFaceTokenizer:
         Path(folder, _DEFINITION).write_bytes(self._definition.encode())
 
     def encode(self, texts: Sequence[str], seeds: Sequence[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
-        # `tokenizers` refuses lone surrogates, which JSON can spell.
-        mended = [bpe.utf16(text).decode("utf-16-be", "replace") for text in texts]
-        encodings = self._tokenizer.encode_batch_fast(mended, add_special_tokens=False)
+        encodings = self._tokenizer.encode_batch_fast([_mended(text) for text in texts], add_special_tokens=False)
         lengths = np.array([len(encoding) for encoding in encodings], np.int64)
         return np.fromiter(itertools.chain.from_iterable(encoding.ids for encoding in encodings), np.int32), lengths
 
+    def encode_prompt(self, text: str) -> list[int]:
+        return self._unaltered.encode(_mended(text)).ids
+
+    @cached_property
+    def _unaltered(self) -> Tokenizer:
+        """As transformers runs it: it reads special tokens in the text, and adds those of its template."""
+        return _without_randomness_or_limits(self._definition)
+
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         return self._tokenizer.decode(bpe.checked_ids(ids, self.vocab_size), skip_special_tokens=True)
+
+
+def _without_randomness_or_limits(definition: str) -> Tokenizer:
+    tokenizer = Tokenizer.from_str(definition)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    if isinstance(tokenizer.model, models.BPE):
+        tokenizer.model.dropout = None
+    return tokenizer
+
+
+def _mended(text: str) -> str:
+    """`tokenizers` refuses lone surrogates, which JSON can spell."""
+    return bpe.utf16(text).decode("utf-16-be", "replace")
 
 
 def _keep_special_spellings_as_text(tokenizer: Tokenizer, boundaries: set[int]) -> None:

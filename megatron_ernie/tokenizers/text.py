@@ -35,6 +35,12 @@ class TextTokenizer(Protocol):
         One uint64 seed per text turns dropout on. A text's ids depend only on that text and its seed.
         """
 
+    def encode_prompt(self, text: str) -> list[int]:
+        """The ids of a prompt, with a start token if the tokenizer's makers put one there.
+
+        Unlike a document, a prompt may spell special tokens, as a chat template does.
+        """
+
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
         """The text of `ids`, without special tokens. A broken character becomes U+FFFD."""
 
