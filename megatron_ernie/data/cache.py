@@ -47,7 +47,7 @@ def locked(entry: Path, wait: bool = True) -> Iterator[None]:
     except OSError as error:
         raise UserError(
             f"Cannot write the data index in {entry.parent}: {error.strerror or error}. "
-            "Set data.cache_dir to a writable folder with enough room."
+            "Set data.cache_dir (--cache-dir in ernie eval) to a writable folder with enough room."
         ) from error
 
 

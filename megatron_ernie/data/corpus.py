@@ -45,7 +45,7 @@ class Corpus:
         self._valid = {source.path: self._find(source.path, "data.valid") for source in settings.valid}
         self._surveyed: dict[Path, DataFile] = {}
 
-        train, valid = _distinct(self._train.values()), _distinct(self._valid.values())
+        train, valid = distinct(self._train.values()), distinct(self._valid.values())
         self.needs_named_tokenizer = next((path for path in train + valid if format_of(path) is Format.MEGATRON), None)
         """The first Megatron file, if any. Its ids mean nothing to a tokenizer that is trained now."""
         trained = {path.resolve() for path in train} if valid else set()
@@ -79,7 +79,7 @@ class Corpus:
         groups.append(bundle_files(self._files(self._valid.values()), DRAWS))
         variants = self._settings.dropout_variants if tokenizer.dropout else 1
         indexer = Indexer(self._cache / "indexes", tokenizer, self._settings.text_key, variants)
-        indexes = iter(indexer.index([bundle for group in groups for bundle in group], _stage(progress, "Indexing")))
+        indexes = iter(indexer.index([bundle for group in groups for bundle in group], stage(progress, "Indexing")))
         *train, valid = (list(islice(indexes, len(group))) for group in groups)
 
         shares = [share for _, share in sources.values()]
@@ -93,9 +93,7 @@ class Corpus:
         )
 
     def _find(self, pattern: str, key: str) -> list[Path]:
-        if pattern == builtin.NAME:
-            return [builtin.builtin_corpus(self._cache, self._settings.text_key)]
-        paths = find_files(pattern, key)
+        paths = files_named(pattern, key, self._cache, self._settings.text_key)
         for path in paths[:_FILES_TO_TRY]:
             if format_of(path) is Format.MEGATRON:
                 MegatronPair(path)
@@ -107,7 +105,7 @@ class Corpus:
         if self._surveyed:
             return
         entries, text_key = self._train | self._valid, self._settings.text_key
-        report, total = _stage(progress, "Reading"), sum(map(len, entries.values()))
+        report, total = stage(progress, "Reading"), sum(map(len, entries.values()))
         files: list[DataFile] = []
         for pattern, paths in entries.items():
             record = self._cache / "surveys" / digest(str(Path(pattern).absolute()), text_key)
@@ -115,7 +113,7 @@ class Corpus:
         self._surveyed = {file.path: file for file in files}
 
     def _files(self, entries: Iterable[list[Path]]) -> list[DataFile]:
-        return [self._surveyed[path] for path in _distinct(entries)]
+        return [self._surveyed[path] for path in distinct(entries)]
 
     def _sources(self) -> dict[str, tuple[list[DataFile], int]]:
         """Each source's files and share. Without weights all files are one source, so each counts by its size."""
@@ -146,11 +144,16 @@ class Corpus:
         return cutoff
 
 
-def _stage(progress: Progress | None, name: str) -> Callable[[float], None]:
+def files_named(pattern: str, key: str, cache: Path, text_key: str) -> list[Path]:
+    """The files that `pattern`, from the setting `key`, stands for. The built-in corpus is written to `cache`."""
+    return [builtin.builtin_corpus(cache, text_key)] if pattern == builtin.NAME else find_files(pattern, key)
+
+
+def stage(progress: Progress | None, name: str) -> Callable[[float], None]:
     return lambda share: progress(f"{name} data", share) if progress else None
 
 
-def _distinct(entries: Iterable[list[Path]]) -> list[Path]:
+def distinct(entries: Iterable[list[Path]]) -> list[Path]:
     """The files of all the entries. One that several of them name counts once."""
     return list({path.resolve(): path for paths in entries for path in paths}.values())
 

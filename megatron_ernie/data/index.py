@@ -98,7 +98,7 @@ class Indexer:
             if not 0 <= token < self.tokenizer.vocab_size:
                 raise UserError(
                     f"{file.path.with_suffix('')} holds the token id {token}, but the tokenizer's ids are 0 to "
-                    f"{self.tokenizer.vocab_size - 1}. Name the tokenizer that made this data in tokenizers.text."
+                    f"{self.tokenizer.vocab_size - 1}. Use the tokenizer that made this data (tokenizers.text)."
                 )
 
     def _entry(self, bundle: Bundle) -> Path:

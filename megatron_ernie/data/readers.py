@@ -4,9 +4,9 @@ import gzip
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from megatron_ernie.data.files import Format, format_of, reading
 from megatron_ernie.errors import UserError
@@ -17,6 +17,8 @@ LONGEST_LINE = 2**26
 
 # Bytes that are not UTF-8 are decoded to these surrogates, so that the message can name their line.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+
+_NAME_THE_KEY = "Set data.text_key (--text-key in ernie eval) to one of"
 
 
 def read_documents(path: Path, text_key: str) -> Iterator[str]:
@@ -48,21 +50,32 @@ def _plain_text(path: Path) -> Iterator[str]:
 
 
 def _json_lines(path: Path, text_key: str) -> Iterator[str]:
-    try:
-        with _open(path) as file:
+    for where, record in read_records(path, [text_key]):
+        if text_key not in record:
+            raise UserError(f"{where} has no key {text_key!r}. {_NAME_THE_KEY} {list(record)[:20]}.")
+        yield string_in(record, text_key, where)
+
+
+def read_records(path: Path, keys: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object in a file of JSON lines, after its place for messages. Their example of a line has `keys`."""
+    remedy = f"Each line must be one object, such as {json.dumps(dict.fromkeys(keys, '...'), ensure_ascii=False)}."
+    with reading(path), _open(path) as file:
+        try:
             for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
                 _check_decoded(line, path, number)
                 # Files joined with `cat` keep their byte-order marks.
                 if record := line.lstrip("\ufeff").strip():
-                    yield _parse(record, text_key, f"{path}, line {number}", whole=len(line) < LONGEST_LINE)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UserError(f"{path} is not a whole gzip file ({error}). Copy it again, or correct its name.") from error
+                    where = f"{path}, line {number}"
+                    yield where, _parse(record, where, remedy, whole=len(line) < LONGEST_LINE)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise UserError(
+                f"{path} is not a whole gzip file ({error}). Copy it again, or correct its name."
+            ) from error
 
 
-def _parse(line: str, text_key: str, where: str, whole: bool) -> str:
+def _parse(line: str, where: str, remedy: str, whole: bool) -> dict[str, Any]:
     if not whole:
         raise UserError(f"{where} is longer than {LONGEST_LINE:,} characters. Split it into several documents.")
-    remedy = f'Each line must be one object, such as {{"{text_key}": "..."}}.'
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -70,11 +83,14 @@ def _parse(line: str, text_key: str, where: str, whole: bool) -> str:
         raise UserError(f"{where} is not valid JSON ({cause}). {remedy}") from error
     if not isinstance(record, dict):
         raise UserError(f"{where} is not a JSON object. {remedy}")
-    if text_key not in record:
-        raise UserError(f"{where} has no key {text_key!r}. Set data.text_key to one of {list(record)[:20]}.")
-    text = record[text_key]
+    return record
+
+
+def string_in(record: dict[str, Any], key: str, where: str) -> str:
+    """`record[key]`, which must be a string of whole characters."""
+    text = record[key]
     if not isinstance(text, str):
-        raise UserError(f"{where}: {text_key!r} is {json.dumps(text)[:40]}, not a string. Mend or remove the line.")
+        raise UserError(f"{where}: {key!r} is {json.dumps(text)[:40]}, not a string. Mend or remove the line.")
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -92,7 +108,7 @@ def _parquet(path: Path, text_key: str) -> Iterator[str]:
         with path.open("rb") as raw, pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False) as file:
             columns = file.schema_arrow.names
             if text_key not in columns:
-                raise UserError(f"{path} has no column {text_key!r}. Set data.text_key to one of {columns[:20]}.")
+                raise UserError(f"{path} has no column {text_key!r}. {_NAME_THE_KEY} {columns[:20]}.")
             batches = file.iter_batches(batch_size=256, columns=[text_key], use_threads=False)
             for row, text in enumerate((text for batch in batches for text in batch.column(0).to_pylist()), 1):
                 if not isinstance(text, str):
