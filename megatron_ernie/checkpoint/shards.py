@@ -1,5 +1,6 @@
 """Safetensors files with their index, as Hugging Face lays them out, read and written one tensor at a time."""
 
+import functools
 import json
 import math
 import struct
@@ -39,14 +40,16 @@ class Shards:
         self.folder = folder
         self.entries: dict[str, Entry] = {}
         self._files: dict[str, Path] = {}
+        # The default backend maps a whole file as private memory, which fails if it is larger than the machine's.
+        self._open = functools.lru_cache(4)(functools.partial(safe_open, framework="pt", backend="pread"))
         for file in _shard_files(folder):
-            with _open(file) as tensors:
-                for name in tensors.offset_keys():
-                    self._add(name, tensors.get_slice(name), file)
+            with _reading(file):
+                for name in self._open(file).offset_keys():
+                    self._add(name, self._open(file).get_slice(name), file)
 
     def read(self, name: str) -> Tensor:
-        with _open(self._files[name]) as tensors:
-            return tensors.get_tensor(name)
+        with _reading(self._files[name]):
+            return self._open(self._files[name]).get_tensor(name)
 
     def _add(self, name: str, header: Any, file: Path) -> None:
         if name in self.entries:
@@ -70,29 +73,22 @@ def shard_names(index: Path) -> list[str]:
     return sorted(set(files.values()))
 
 
-def pickles_only(source: object, file: str) -> UserError:
-    return UserError(
-        f"{source} has pickled weights ({file}) and no {SINGLE}. Loading a pickle can run code, so it is refused. "
-        "Convert the weights to safetensors."
-    )
-
-
 def _shard_files(folder: Path) -> list[Path]:
     if (folder / SINGLE).is_file():
         return [folder / SINGLE]
     if (folder / INDEX).is_file():
         return [folder / name for name in shard_names(folder / INDEX)]
-    if pickled := sorted(file.name for file in folder.iterdir() if file.suffix in _PICKLES):
-        raise pickles_only(folder, pickled[0])
-    raise UserError(f"{folder} has no weights: it holds neither {SINGLE} nor {INDEX}. Fetch the model again.")
+    pickled = min((file.name for file in folder.iterdir() if file.suffix in _PICKLES), default="pytorch_model.bin")
+    raise UserError(
+        f"{folder} holds neither {SINGLE} nor {INDEX}. Pickled weights such as {pickled} are never loaded, "
+        "because they can run code. Use a release in safetensors."
+    )
 
 
 @contextmanager
-def _open(file: Path) -> Iterator[Any]:
+def _reading(file: Path) -> Iterator[None]:
     try:
-        # The default maps the whole file as private memory, which fails for a file larger than the machine's.
-        with safe_open(file, "pt", backend="pread") as tensors:
-            yield tensors
+        yield
     except (OSError, SafetensorError) as error:
         raise UserError(f"{file} cannot be read ({error}). Fetch or copy it again.") from error
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
+from megatron_ernie.checkpoint import huggingface, transformers_config
 from megatron_ernie.checkpoint.manifest import TOKENIZER, Manifest, is_whole, newest_checkpoint
 from megatron_ernie.checkpoint.names import tensor_shapes
 from megatron_ernie.checkpoint.shards import Shards
@@ -43,6 +44,13 @@ class StoredModel:
     """The length that it was trained at."""
     weights: CheckpointWeights | ShardedWeights
 
+    def __post_init__(self) -> None:
+        if self.tokenizer.vocab_size > self.vocab_size:
+            raise UserError(
+                f"the tokenizer of {self.folder} has {self.tokenizer.vocab_size:,} ids, and its model only "
+                f"vocab_size={self.vocab_size:,}. Give it the tokenizer that it was trained with."
+            )
+
     @property
     def end_ids(self) -> tuple[int, ...]:
         """The tokens that end generation."""
@@ -62,12 +70,14 @@ class StoredModel:
 
 
 def open_model(path: str | Path) -> StoredModel:
-    """Open a run folder at its newest checkpoint, a checkpoint, an export or an import. No weight is read yet."""
+    """Open a run folder at its newest checkpoint, a checkpoint, an export, an import or a Hugging Face folder."""
     folder = Path(path).expanduser().absolute()
     if (folder / DESCRIPTION).is_file():
         return _open_export(folder)
     if checkpoint := folder if is_whole(folder) else newest_checkpoint(folder / "checkpoints"):
         return _open_checkpoint(checkpoint)
+    if (folder / transformers_config.FILE_NAME).is_file():
+        return _open_huggingface(folder)
     if (folder / "run.json").is_file():
         raise UserError(f"the run {path} has no checkpoint yet. Let it train up to checkpoint.every steps.")
     problem = "is not a run folder, a checkpoint, an export or an import" if folder.exists() else "does not exist"
@@ -90,6 +100,12 @@ def _open_export(folder: Path) -> StoredModel:
         raise UserError(f"{folder / DESCRIPTION} is damaged at {key}. Export or import the model again.") from error
     weights = ShardedWeights(Shards(folder), about.model, about.vocab_size)
     return StoredModel(folder, about.model, about.vocab_size, _tokenizer(folder), about.max_length, weights)
+
+
+def _open_huggingface(folder: Path) -> StoredModel:
+    found, weights = huggingface.open_weights(folder)
+    tokenizer = load_text_tokenizer(folder / TOKENIZER if (folder / TOKENIZER).is_dir() else folder)
+    return StoredModel(folder, found.settings, found.vocab_size, tokenizer, found.max_length, weights)
 
 
 def _tokenizer(folder: Path) -> TextTokenizer:

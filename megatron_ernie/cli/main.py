@@ -10,6 +10,8 @@ from typing import Annotated
 
 import typer
 
+from megatron_ernie.cli.export import export
+from megatron_ernie.cli.import_ import import_
 from megatron_ernie.config import read_config
 from megatron_ernie.errors import UserError
 from megatron_ernie.training.settings import Config
@@ -46,6 +48,10 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     from megatron_ernie.training import run
 
     run.train(settings)
+
+
+app.command("import")(import_)
+app.command()(export)
 
 
 def main() -> None:

@@ -2,8 +2,7 @@
 
 import hashlib
 import itertools
-import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -12,21 +11,42 @@ import numpy as np
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from megatron_ernie.errors import UserError
+from megatron_ernie.files import read_json, write_json
 from megatron_ernie.tokenizers import bpe
 
 _DEFINITION = "tokenizer.json"
 # In order of authority on the start and end tokens.
 _CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+_GENERATION = "generation_config.json"
+_TEMPLATE = "chat_template.jinja"
+FILES = (_DEFINITION, *_CONFIGS, _GENERATION, _TEMPLATE)
+_KEPT = (
+    *(f"{role}_token" for role in ("pad", "unk", "cls", "sep", "mask", "add_bos", "add_eos")),
+    *("chat_template", "padding_side", "split_special_tokens", "clean_up_tokenization_spaces"),
+)
+"""The keys of tokenizer_config.json that travel with a tokenizer. None of them names code or a file."""
 
 
 class HuggingFaceTokenizer:
-    """A `TextTokenizer` from the text of a tokenizer.json. It has no dropout, so seeds change nothing."""
+    """A `TextTokenizer` from the text of a tokenizer.json. It has no dropout, so seeds change nothing.
+
+    `config` (the chat template and the like) and `generation` (transformers' defaults for sampling) are saved with it.
+    Of them, we use only the ids that end generation.
+    """
 
     dropout = 0.0
 
-    def __init__(self, definition: str, start_id: int, end_id: int) -> None:
+    def __init__(
+        self,
+        definition: str,
+        start_id: int,
+        end_id: int,
+        config: Mapping[str, Any] | None = None,
+        generation: Mapping[str, Any] | None = None,
+    ) -> None:
         self.start_id, self.end_id = start_id, end_id
-        self.end_ids: tuple[int, ...] = (end_id,)
+        self.config, self.generation = dict(config or {}), dict(generation or {})
+        self.end_ids = tuple(dict.fromkeys([end_id, *self.generation.get("eos_token_id", ())]))
         self.fingerprint = hashlib.sha256(f"{start_id} {end_id} {definition}".encode()).hexdigest()
         self._definition = definition
         self._tokenizer = _without_randomness_or_limits(definition)
@@ -34,8 +54,8 @@ class HuggingFaceTokenizer:
         # Ids may have gaps, so counting the tokens is not enough.
         self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
 
-    def __reduce__(self) -> tuple[type[Self], tuple[str, int, int]]:
-        return type(self), (self._definition, self.start_id, self.end_id)
+    def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
+        return type(self), (self._definition, self.start_id, self.end_id, self.config, self.generation)
 
     @classmethod
     def load(cls, name_or_path: str, start_token: str | None = None, end_token: str | None = None) -> Self:
@@ -48,20 +68,27 @@ class HuggingFaceTokenizer:
             raise UserError(
                 f"Cannot read {file} as a tokenizer ({error}). Name a {_DEFINITION} or its folder."
             ) from error
-        configs = [_read_config(file.with_name(name)) for name in _CONFIGS if file.with_name(name).is_file()]
+        configs = [_optional(file.with_name(name)) for name in _CONFIGS]
         start = _configured("bos_token", configs) if start_token is None else start_token
         end = _configured("eos_token", configs) if end_token is None else end_token
         return cls(
             definition,
             _token_id(tokenizer, start, "start", name_or_path),
             _token_id(tokenizer, end, "end", name_or_path),
+            _kept_config(file.parent),
+            _generation(file.parent),
         )
 
     def save(self, folder: str | Path) -> None:
         spell = self._tokenizer.id_to_token
-        config = {"bos_token": spell(self.start_id), "eos_token": spell(self.end_id)}
+        # This class takes tokenizer.json as it is. A model's own class would rebuild it by that model's rules.
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", **self.config}
+        config |= {"bos_token": spell(self.start_id), "eos_token": spell(self.end_id)}
         Path(folder).mkdir(parents=True, exist_ok=True)
-        Path(folder, _CONFIGS[0]).write_bytes(json.dumps(config).encode())
+        write_json(Path(folder, _CONFIGS[0]), config)
+        write_json(
+            Path(folder, _GENERATION), self.generation | {"bos_token_id": self.start_id, "eos_token_id": self.end_ids}
+        )
         Path(folder, _DEFINITION).write_bytes(self._definition.encode())
 
     def encode(self, texts: Sequence[str], seeds: Sequence[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -121,31 +148,51 @@ def _locate(name_or_path: str) -> Path:
     path = Path(name_or_path).expanduser()
     if path.is_file():
         return path
-    file = (path if path.is_dir() else _download(name_or_path)) / _DEFINITION
+    file = (path if path.is_dir() else download("tokenizer", name_or_path, FILES)) / _DEFINITION
     if not file.is_file():
         raise UserError(f"{name_or_path} holds neither {bpe.FILE_NAME} nor {_DEFINITION}. Name a tokenizer that does.")
     return file
 
 
-def _download(name: str) -> Path:
+def download(kind: str, name: str, files: Sequence[str]) -> Path:
+    """The folder in the hub's cache that now holds those of `files` that the repository `name` has."""
     from huggingface_hub import errors, snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=[_DEFINITION, *_CONFIGS]))
+        return Path(snapshot_download(name, allow_patterns=list(files)))
     except errors.HFValidationError as error:
-        raise UserError(f"The tokenizer {name} does not exist. Check the path.") from error
+        raise UserError(f"The {kind} {name} does not exist. Check the path.") from error
     except OSError as error:
         raise UserError(
-            f"The tokenizer {name} is not a file or folder, and could not be fetched from the Hugging Face hub "
+            f"The {kind} {name} is not a file or folder, and could not be fetched from the Hugging Face hub "
             f"({type(error).__name__}). Check the name, the network and, for a gated model, HF_TOKEN."
         ) from error
 
 
-def _read_config(file: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(file.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"Cannot read {file} as a JSON object ({error}). Mend or remove it.") from error
+def _optional(file: Path) -> dict[str, Any]:
+    return read_json(file) if file.is_file() else {}
+
+
+def _generation(folder: Path) -> dict[str, Any]:
+    """The generation config, with a list of the ids at which transformers' `generate` stops."""
+    generation = _optional(folder / _GENERATION)
+    ends = (_optional(folder / _CONFIGS[-1]) | generation).get("eos_token_id")
+    ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
+    if not all(isinstance(token, int) for token in ends):
+        raise UserError(f"eos_token_id={ends} in the configs of {folder} must be an id or a list of ids. Mend it.")
+    return generation | {"eos_token_id": ends}
+
+
+def _kept_config(folder: Path) -> dict[str, Any]:
+    config = _optional(folder / _CONFIGS[1]) | _optional(folder / _CONFIGS[0])
+    if (folder / _TEMPLATE).is_file():
+        config["chat_template"] = (folder / _TEMPLATE).read_text(encoding="utf-8", errors="replace")
+    # A token from special_tokens_map.json is an object that tokenizer_config.json may not hold.
+    return {
+        key: value.get("content", value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key in _KEPT
+    }
 
 
 def _configured(key: str, configs: list[dict[str, Any]]) -> str | int | None:
@@ -166,4 +213,7 @@ def _token_id(tokenizer: Tokenizer, token: str | int | None, role: str, name: st
     problem = f"names no {role} token" if token is None else f"does not have the {role} token {token!r}"
     special = [entry.content for entry in tokenizer.get_added_tokens_decoder().values() if entry.special]
     examples = f", such as {', '.join(special[:5])}" if special else ""
-    raise UserError(f"The tokenizer {name} {problem}. Set tokenizers.text.{role}_token to one of its tokens{examples}.")
+    raise UserError(
+        f"The tokenizer {name} {problem}. Set tokenizers.text.{role}_token to one of its tokens{examples}. "
+        f"For a whole model, set {'bos' if role == 'start' else 'eos'}_token in its {_CONFIGS[0]}."
+    )

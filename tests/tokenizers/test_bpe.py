@@ -11,21 +11,11 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from megatron_ernie._native import split_text
 from megatron_ernie.errors import UserError
 from megatron_ernie.tokenizers.bpe import BpeTokenizer
+from megatron_ernie.tokenizers.bpe_export import PIECE
 from megatron_ernie.tokenizers.settings import TextTokenizerSettings
 from megatron_ernie.tokenizers.text import load_text_tokenizer, train_text_tokenizer
 from tests.tokenizers.texts import AWKWARD, CHINESE, corpus, encode_each, jumbled
 
-DIGIT = r"0-9\uff10-\uff19"
-BLANK = r"\t-\r "
-HAN = r"\u3400-\u9fff\uf900-\ufaff"
-SYMBOL = (
-    r"\x00-\x08\x0e-\x1f!-/:-@\[-`{-\u00bf\u2000-\u2bff\u3000-\u303f\ue000-\uf8ff\ufe00-\ufe6f"
-    r"\ufeff-\uff0f\uff1a-\uff20\uff3b-\uff40\uff5b-\uff65\uffe0-\x{10ffff}"
-)
-PIECE = (
-    f" ?[{DIGIT}]| ?[{HAN}]{{1,64}}| ?[{SYMBOL}]{{1,64}}| ?[^{DIGIT}{BLANK}{HAN}{SYMBOL}]{{1,64}}"
-    f"|(?:(?! [^{BLANK}])[{BLANK}]){{1,64}}"
-)
 TEXTS = [*AWKWARD, CHINESE, *jumbled(500), *corpus()[:8]]
 
 
