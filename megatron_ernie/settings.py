@@ -21,16 +21,14 @@ class Settings(BaseModel):
 
     def flat(self) -> dict[str, Any]:
         """Every value, as JSON would hold it, by its dotted key."""
-        return _flatten(self.model_dump(mode="json"))
+        flat: dict[str, Any] = {}
+        for key, value in self.model_dump(mode="json").items():
+            if isinstance(section := getattr(self, key), Settings):
+                flat |= {f"{key}.{name}": item for name, item in section.flat().items()}
+            else:
+                flat[key] = value
+        return flat
 
 
 def _holds_int(annotation: Any) -> bool:
     return annotation is int or any(map(_holds_int, get_args(annotation)))
-
-
-def _flatten(values: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        inner = _flatten(value) if isinstance(value, dict) else None
-        flat |= {key: value} if inner is None else {f"{key}.{name}": item for name, item in inner.items()}
-    return flat

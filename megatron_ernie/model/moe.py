@@ -38,7 +38,7 @@ class Router(nn.Module):
         return expert_ids, weights
 
 
-def rebalance(routers: Sequence[Router], group: Group, speed: float) -> Tensor:
+def rebalance(routers: Sequence[Router], group: Group, speed: float | Tensor) -> Tensor:
     """Nudge each bias toward the experts that `group` has underused. Returns and resets the counts [routers, E]."""
     counts = group.all_reduce(torch.stack([router.counts for router in routers]))()
     # Compared as integers: a float mean would hide a difference of one token in a large batch.

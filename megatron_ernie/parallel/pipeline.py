@@ -56,8 +56,9 @@ class Pipeline:
 
     def _backward(self, action: Compute) -> None:
         hidden, output, loss = self.graphs.pop((action.stage, action.micro_batch))
-        roots = [(root, grad) for root, grad in ((output, self._receive(action)), (loss, None)) if root is not None]
-        torch.autograd.backward([root for root, _ in roots], [grad for _, grad in roots])
+        results = (output, self._receive(action)), (loss, None)
+        if roots := [(root, grad) for root, grad in results if root is not None and root.requires_grad]:
+            torch.autograd.backward(*zip(*roots, strict=True))
         if hidden is not None:
             assert hidden.grad is not None
             self.outbox[action._replace(stage=action.stage - 1)] = hidden.grad

@@ -1,7 +1,7 @@
 """ZeRO-1: weights and fp32 gradients lie in flat buckets, and each rank keeps the AdamW state of one slice of each."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -14,24 +14,23 @@ from megatron_ernie.parallel.sharding import Box, Weight, boxes_of_range
 
 ALIGNMENT = 128
 """Weights and slices begin at multiples of this many elements, as TMA and vector loads need."""
-FIELDS = ("master", "grad", "exp_avg", "exp_avg_sq")
+MOMENTS = ("exp_avg", "exp_avg_sq")
+FIELDS = ("master", "grad", *MOMENTS)
 
 
 @dataclass(frozen=True)
 class Piece:
-    """The part of one weight that this rank updates: its elements from `start` on, as flat fp32 views."""
+    """The part of one weight that this rank owns: its elements from `start` on."""
 
     name: str
     weight: Weight
     start: int
-    master: Tensor
-    grad: Tensor
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
+    fields: dict[str, Tensor]
+    """Flat fp32 views by the names in `FIELDS`. A frozen weight has only its master."""
 
     def boxes(self, field: str) -> Iterator[Box]:
-        """One of the four tensors, as views in the shape of the model."""
-        flat, sharding = getattr(self, field), self.weight.sharding
+        """One of the fields, as views in the shape of the model."""
+        flat, sharding = self.fields[field], self.weight.sharding
         for offsets, sizes in boxes_of_range(tuple(self.weight.shape), self.start, self.start + len(flat)):
             values, flat = flat.tensor_split([math.prod(sizes)])
             offsets = tuple(inner + outer for inner, outer in zip(offsets, sharding.offsets, strict=True))
@@ -39,18 +38,19 @@ class Piece:
 
 
 class Bucket:
-    """Weights of one dtype with the same copies. It moves them, and their `.grad`, into its own flat storage."""
+    """Weights alike in dtype, copies and being trained. It moves them, and their `.grad`, into flat storage."""
 
     def __init__(self, weights: Mapping[str, Weight]) -> None:
         first = next(iter(weights.values()))
-        self.copies = first.sharding.copies
+        self.copies, self.trained = first.sharding.copies, first.requires_grad
         spans = [_round_up(weight.numel(), ALIGNMENT) for weight in weights.values()]
         share = _round_up(sum(spans), ALIGNMENT * self.copies.size) // self.copies.size
         self.own = slice(self.copies.index * share, (self.copies.index + 1) * share)
         self.weights = first.new_zeros(share * self.copies.size)
-        self.grads = torch.zeros_like(self.weights, dtype=torch.float32)
-        self.master = self.weights[self.own].float()  # The same memory, if the weights are fp32.
-        self.moments = self.master.new_zeros(2, share)
+        self.fields = {"master": self.weights[self.own].float()}  # The same memory, if the weights are fp32.
+        if self.trained:
+            self.grads = torch.zeros_like(self.weights, dtype=torch.float32)
+            self.fields |= {"grad": self.grads[self.own], **{name: self.grads.new_zeros(share) for name in MOMENTS}}
         self.pieces: list[Piece] = []
         for position, (name, weight) in enumerate(weights.items()):
             self._adopt(name, weight, sum(spans[:position]))
@@ -58,20 +58,21 @@ class Bucket:
     def _adopt(self, name: str, weight: Weight, offset: int) -> None:
         span = slice(offset, offset + weight.numel())
         weight.data = self.weights[span].view_as(weight)
-        weight.grad_dtype = torch.float32
-        weight.grad = self.grads[span].view_as(weight)
+        if self.trained:
+            weight.grad_dtype = torch.float32
+            weight.grad = self.grads[span].view_as(weight)
         start, stop = max(span.start, self.own.start), min(span.stop, self.own.stop)
         if start < stop:
             part = slice(start - self.own.start, stop - self.own.start)
-            state = self.master[part], self.grads[start:stop], self.moments[0, part], self.moments[1, part]
-            self.pieces.append(Piece(name, weight, start - offset, *state))
+            fields = {field: flat[part] for field, flat in self.fields.items()}
+            self.pieces.append(Piece(name, weight, start - offset, fields))
 
     def reduce(self) -> Pending[Tensor]:
-        return self.copies.reduce_scatter(self.grads, out=self.grads[self.own])
+        return self.copies.reduce_scatter(self.grads, out=self.fields["grad"])
 
     def publish(self) -> Pending[Tensor]:
         if self.weights.dtype != torch.float32:
-            self.weights[self.own] = self.master
+            self.weights[self.own] = self.fields["master"]
         return self.copies.all_gather(self.weights[self.own], out=self.weights)
 
 
@@ -85,20 +86,22 @@ class ZeroAdamW:
         self.mesh = mesh
         self.units = {unit: _buckets(weights) for unit, weights in units.items()}
         self.buckets = [bucket for buckets in self.units.values() for bucket in buckets]
+        self.trained = [bucket for bucket in self.buckets if bucket.trained]
         self.pieces = [piece for bucket in self.buckets for piece in bucket.pieces]
         self.reducing: dict[str, list[Pending[Tensor]]] = {}
 
     def boxes(self, field: str) -> list[Box]:
         """This rank's part of one of the `FIELDS`."""
-        return [box for piece in self.pieces for box in piece.boxes(field)]
+        return [box for piece in self.pieces if field in piece.fields for box in piece.boxes(field)]
 
     def zero_grad(self) -> None:
-        torch._foreach_zero_([bucket.grads for bucket in self.buckets])
+        for bucket in self.trained:
+            bucket.grads.zero_()
 
     def reduce(self, unit: str) -> None:
         """Start to sum a unit's gradients, once. All of its copies must reduce their units in the same order."""
         if unit not in self.reducing:
-            self.reducing[unit] = [bucket.reduce() for bucket in self.units[unit]]
+            self.reducing[unit] = [bucket.reduce() for bucket in self.units[unit] if bucket.trained]
 
     def finish_reducing(self) -> Tensor:
         """Sum the remaining gradients, and return the L2 norm of the whole model's."""
@@ -107,41 +110,48 @@ class ZeroAdamW:
         while self.reducing:
             for wait in self.reducing.popitem()[1]:
                 wait()
-        squares = [_sum_of_squares(bucket.grads[bucket.own]) for bucket in self.buckets]
-        return self.mesh.sum(torch.stack(squares).sum()).sqrt().float()
+        squares = torch.zeros((), dtype=torch.float64, device=self.mesh.device)
+        for bucket in self.trained:
+            squares += _sum_of_squares(bucket.fields["grad"])
+        return self.mesh.sum(squares).sqrt().float()
 
     def update(
         self,
         step: int,
+        lr: Callable[[str], float],
         *,
-        lr: float,
         betas: tuple[float, float],
         eps: float,
         weight_decay: float,
         grad_scale: Tensor | None,
     ) -> None:
-        """Take update number `step` (from 1) with the gradients divided by `grad_scale`."""
-        for decays in (True, False):
-            if pieces := [piece for piece in self.pieces if piece.weight.sharding.is_matrix == decays]:
-                masters, grads, exp_avgs, exp_avg_sqs = ([getattr(piece, name) for piece in pieces] for name in FIELDS)
-                steps = list(torch.full((len(pieces),), step - 1.0, device=self.mesh.device))
-                adamw(
-                    masters, grads, exp_avgs, exp_avg_sqs, [], steps, fused=True, grad_scale=grad_scale,
-                    lr=lr, beta1=betas[0], beta2=betas[1], eps=eps, weight_decay=weight_decay * decays,
-                    amsgrad=False, maximize=False,
-                )  # fmt: skip
-        self.publish()
+        """Take update number `step` (from 1), at each weight's `lr` by name, with gradients divided by `grad_scale`."""
+        alike: dict[tuple[float, float], list[Piece]] = {}
+        for piece in (piece for bucket in self.trained for piece in bucket.pieces):
+            alike.setdefault((lr(piece.name), weight_decay * piece.weight.sharding.is_matrix), []).append(piece)
+        for (rate, decay), pieces in alike.items():
+            masters, grads, exp_avgs, exp_avg_sqs = ([piece.fields[name] for piece in pieces] for name in FIELDS)
+            steps = list(torch.full((len(pieces),), step - 1.0, device=self.mesh.device))
+            adamw(
+                masters, grads, exp_avgs, exp_avg_sqs, [], steps, fused=True, grad_scale=grad_scale,
+                lr=rate, beta1=betas[0], beta2=betas[1], eps=eps, weight_decay=decay, amsgrad=False, maximize=False,
+            )  # fmt: skip
+        _publish(self.trained)
 
     def publish(self) -> None:
         """Give every copy of the weights the values of the master weights."""
-        for wait in [bucket.publish() for bucket in self.buckets]:
-            wait()
+        _publish(self.buckets)
+
+
+def _publish(buckets: list[Bucket]) -> None:
+    for wait in [bucket.publish() for bucket in buckets]:
+        wait()
 
 
 def _buckets(weights: Mapping[str, Weight]) -> list[Bucket]:
-    kinds: dict[tuple[Group, torch.dtype], dict[str, Weight]] = {}
+    kinds: dict[tuple[Group, torch.dtype, bool], dict[str, Weight]] = {}
     for name, weight in weights.items():
-        kinds.setdefault((weight.sharding.copies, weight.dtype), {})[name] = weight
+        kinds.setdefault((weight.sharding.copies, weight.dtype, weight.requires_grad), {})[name] = weight
     return [Bucket(kind) for kind in kinds.values()]
 
 

@@ -10,6 +10,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -41,6 +42,13 @@ class RunSettings(Settings):
     """Another run, or one of its checkpoints, to fork: its weights, optimizer state, step and tokenizer."""
 
 
+class ModelSection(ModelSettings):
+    """The backbone. Its vocabulary is the tokenizer's."""
+
+    init_from: Folder | None = None
+    """A run, checkpoint, export or import whose weights, architecture and tokenizer to start from."""
+
+
 class TrainSettings(Settings):
     """The length of the run and the size of a step. Batches count sequences."""
 
@@ -62,10 +70,17 @@ class TrainSettings(Settings):
     """How far a router's bias moves each step. The paper's long runs use 1e-4; short ones need 1e-3 to 1e-2."""
     mtp_weight: NonNegativeFloat = 0.3
     """The weight of the multi-token prediction loss, which is a mean over the depths."""
+    freeze: tuple[str, ...] = ()
+    """Patterns, such as `layers.*.mlp.experts.*`, of the weights and router biases that do not change."""
     valid_every: PositiveInt = 500
     """Steps between validations. The last step is validated too."""
     valid_sequences: PositiveInt | None = 256
     """The most sequences to validate on. Null takes all."""
+
+    @field_validator("freeze", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value or ()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -95,6 +110,8 @@ class OptimizerSettings(Settings):
 
     lr: PositiveFloat = 1e-3
     """The peak learning rate."""
+    lr_factors: dict[str, PositiveFloat] = {}
+    """Factors on `lr` by pattern of a weight's name, such as `{embedding: 0.1}`. The first match counts."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     """The decay rates of the two moments."""
     eps: PositiveFloat = 1e-8
@@ -139,7 +156,7 @@ class Config(Settings):
     run: RunSettings
     data: DataSettings
     tokenizers: TokenizerSettings = TokenizerSettings()
-    model: ModelSettings = ModelSettings()
+    model: ModelSection = ModelSection()
     train: TrainSettings
     parallel: ParallelSettings = ParallelSettings()
     optimizer: OptimizerSettings = OptimizerSettings()

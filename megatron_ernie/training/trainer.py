@@ -11,10 +11,11 @@ from megatron_ernie.model.initialize import initialize
 from megatron_ernie.model.moe import rebalance
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.sharding import Box, Placement
-from megatron_ernie.parallel.zero import ZeroAdamW
+from megatron_ernie.parallel.zero import MOMENTS, ZeroAdamW
 from megatron_ernie.sequence.batch import Batch
 from megatron_ernie.training.passes import Passes
 from megatron_ernie.training.schedule import rate_factor
+from megatron_ernie.training.selection import check_patterns, first_match, freeze
 from megatron_ernie.training.settings import Config
 
 Metrics = dict[str, float]
@@ -27,7 +28,11 @@ class Trainer:
         self.config, self.vocab_size, self.mesh = config, vocab_size, mesh
         place = Placement(mesh, torch.float32 if precision == "fp32" else torch.bfloat16, fp8=precision == "fp8")
         self.model = Backbone(config.model, vocab_size, place)
+        freeze(self.model, config.train.freeze)
+        check_patterns(self.model, config, mesh)
         self.optimizer = ZeroAdamW(self.model.units(), mesh)
+        moving = [first_match(f"{name}.bias", config.train.freeze) is None for name in self.model.routers()]
+        self.bias_speeds = torch.tensor(moving, device=mesh.device).view(-1, 1) * config.train.bias_speed
         depth = config.model.mtp_depth
         self.loss_weights = torch.tensor([1.0] + [config.train.mtp_weight / max(depth, 1)] * depth, device=mesh.device)
 
@@ -74,7 +79,7 @@ class Trainer:
     def state(self, with_copies: bool) -> list[Box]:
         """This rank's part of a checkpoint. Without copies, all ranks' parts hold each element once."""
         boxes = [replace(box, name=f"model.{box.name}") for box in self.optimizer.boxes("master")]
-        for moment in ("exp_avg", "exp_avg_sq"):
+        for moment in MOMENTS:
             boxes += [replace(box, name=f"optimizer.{box.name}.{moment}") for box in self.optimizer.boxes(moment)]
         if with_copies or self.mesh.stage.index == 0:
             for name, router in self.model.routers().items():
@@ -98,8 +103,13 @@ class Trainer:
     def _update(self, step: int, lr: float, grad_norm: Tensor) -> None:
         settings = self.config.optimizer
         excess = None if settings.clip is None else (grad_norm / settings.clip).clamp(min=1)
+
+        def lr_of(name: str) -> float:
+            pattern = first_match(name, settings.lr_factors)
+            return lr if pattern is None else lr * settings.lr_factors[pattern]
+
         self.optimizer.update(
-            step, lr=lr, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay, grad_scale=excess
+            step, lr_of, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay, grad_scale=excess
         )
         self.model.weights_changed()
 
@@ -109,8 +119,8 @@ class Trainer:
         if not layers:
             return {}
         usage = torch.zeros(2, device=self.mesh.device)
-        if routers := list(self.model.routers().values()):
-            counts = rebalance(routers, self.mesh.stage, self.config.train.bias_speed).float()
+        if routers := self.model.routers():
+            counts = rebalance(list(routers.values()), self.mesh.stage, self.bias_speeds).float()
             usage = torch.stack([(counts == 0).sum(), (counts.amax(1) / _or_one(counts.mean(1))).sum() / layers])
         unused, max_load = self.mesh.pp.all_reduce(usage)()
         return {"experts/unused": unused, "experts/max_load": max_load}

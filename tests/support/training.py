@@ -110,10 +110,10 @@ def train_briefly(world, config, batches, device=CPU):
     routing, metrics, grads = record_routing(trainer), [], []
     update = trainer.optimizer.update
 
-    def keep_grads_and_update(step, **settings):
+    def keep_grads_and_update(step, *args, **settings):
         if step == 1:
             grads.extend(snapshot(trainer.optimizer.boxes("grad")))
-        update(step, **settings)
+        update(step, *args, **settings)
 
     trainer.optimizer.update = keep_grads_and_update
     for step, batch in enumerate(batches, 1):

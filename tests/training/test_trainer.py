@@ -29,10 +29,10 @@ def test_master_weights_keep_updates_that_bf16_would_lose():
     config = tiny_config(train={"precision": "bf16"}, optimizer={"lr": 1e-6, "weight_decay": 0})
     trainer = make_trainer(config)
     (piece,) = (piece for piece in trainer.optimizer.pieces if piece.name == "layers.1.attention.query")
-    before = piece.master.clone()
+    before = piece.fields["master"].clone()
     trainer.step(random_batch(config, 0), 1)
-    assert (piece.master - before).abs().median() == pytest.approx(1e-6, rel=0.02)
-    assert torch.equal(piece.weight.flatten(), piece.master.bfloat16())
+    assert (piece.fields["master"] - before).abs().median() == pytest.approx(1e-6, rel=0.02)
+    assert torch.equal(piece.weight.flatten(), piece.fields["master"].bfloat16())
 
 
 def test_fp8_weights_follow_the_updates():
