@@ -1,15 +1,17 @@
 """Boxes of named tensors in the format of `torch.distributed.checkpoint`. What one layout wrote, any other reads."""
 
+import io
 import pickle
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner, FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter
 from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
@@ -18,7 +20,7 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner import ReadItem, SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import WriteResult
 
@@ -54,24 +56,49 @@ def write_metadata(folder: Path, metadata: Metadata, results: list[list[WriteRes
 
 def read_boxes(folder: Path, boxes: Sequence[Box]) -> None:
     """Fill `boxes` in place, holding one stored box at a time. It takes no collective."""
-    by_name = defaultdict(list)
-    for box in boxes:
-        by_name[box.name].append(box)
     try:
-        metadata, items = read_metadata(folder), []
-        for name, parts in by_name.items():
-            stored = metadata.state_dict_metadata.get(name)
-            if not isinstance(stored, TensorStorageMetadata) or stored.size != parts[0].shape:
-                raise UserError(f"the checkpoint {folder} has no tensor {name} of shape {list(parts[0].shape)}.")
-            items += create_read_items_for_chunk_list(name, stored, [_chunk(box) for box in parts])
-        reader = FileSystemReader(folder)
-        reader.set_up_storage_reader(metadata, is_coordinator=False)
-        reader.read_data(LoadPlan(items), _Loading(boxes)).wait()
-    except (OSError, EOFError, RuntimeError, LookupError, ValueError, pickle.UnpicklingError) as error:
+        metadata, targets = read_metadata(folder), _by_index(boxes)
+        for index, items in _plan_reads(folder, metadata, boxes).items():
+            stored = _read_stored(folder, metadata.storage_data[index])
+            for item in items:
+                target = targets[item.dest_index].detach()[_region(item.dest_offsets, item.lengths)]
+                target.copy_(stored[_region(item.storage_offsets, item.lengths)])
+    except (OSError, EOFError, RuntimeError, LookupError, ValueError, pickle.UnpicklingError, BadZipFile) as error:
         reason = str(error).partition("\n")[0]
         raise UserError(
             f"the checkpoint {folder} cannot be read ({reason}). Move it away to go on from the one before it."
         ) from error
+
+
+def _plan_reads(folder: Path, metadata: Metadata, boxes: Sequence[Box]) -> dict[MetadataIndex, list[ReadItem]]:
+    """For each stored box, the parts of it that `boxes` need."""
+    by_name, reads = defaultdict(list), defaultdict(list)
+    for box in boxes:
+        by_name[box.name].append(box)
+    for name, parts in by_name.items():
+        stored, items = metadata.state_dict_metadata.get(name), []
+        if isinstance(stored, TensorStorageMetadata) and stored.size == parts[0].shape:
+            items = create_read_items_for_chunk_list(name, stored, [_chunk(box) for box in parts])
+        if sum(item.lengths.numel() for item in items) != sum(box.values.numel() for box in parts):
+            raise UserError(f"the checkpoint {folder} has no whole tensor {name} of shape {list(parts[0].shape)}.")
+        for item in items:
+            reads[item.storage_index].append(item)
+    return reads
+
+
+def _read_stored(folder: Path, place: Any) -> Tensor:
+    """A stored box is a zip archive, whose checksums PyTorch writes but never verifies."""
+    with (folder / Path(place.relative_path).name).open("rb") as file:
+        file.seek(place.offset)
+        content = io.BytesIO(file.read(place.length))
+    if ZipFile(content).testzip():
+        raise BadZipFile(f"a checksum fails in {place.relative_path}")
+    content.seek(0)
+    return torch.load(content, map_location="cpu", weights_only=True)
+
+
+def _region(offsets: torch.Size, sizes: torch.Size) -> tuple[slice, ...]:
+    return tuple(slice(start, start + size) for start, size in zip(offsets, sizes, strict=True))
 
 
 def read_metadata(folder: Path) -> Metadata:
@@ -119,15 +146,6 @@ class _Saving(DefaultSavePlanner):
         self.values = _by_index(boxes)
 
     def lookup_object(self, index: MetadataIndex) -> Tensor:
-        return self.values[index]
-
-
-class _Loading(DefaultLoadPlanner):
-    def __init__(self, boxes: Sequence[Box]) -> None:
-        super().__init__()
-        self.values = _by_index(boxes)
-
-    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
         return self.values[index]
 
 

@@ -33,6 +33,8 @@ class Manifest(BaseModel, frozen=True):
     stream: str
     """Names the order of documents that `position.samples` counts in."""
     seq_len: int
+    frozen: tuple[str, ...] = ()
+    """Patterns of the weights that have no optimizer state."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -53,10 +55,14 @@ def folder_for_step(root: Path, step: int) -> Path:
     return root / f"step-{step:07d}"
 
 
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
+
+
 def step_folders(root: Path) -> list[Path]:
     """The folders of checkpoints under `root`, whole or not, oldest first."""
     folders = [path for path in root.glob("step-*") if path.name.removeprefix("step-").isdecimal()]
-    return sorted(folders, key=lambda path: int(path.name.removeprefix("step-")))
+    return sorted(folders, key=step_of)
 
 
 def is_whole(folder: Path) -> bool:

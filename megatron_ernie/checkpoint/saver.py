@@ -1,31 +1,48 @@
 """Saving checkpoints in the background."""
 
+import logging
 import shutil
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from megatron_ernie.checkpoint.boxes import copy_to_host, global_metadata, local_plan, write_boxes, write_metadata
-from megatron_ernie.checkpoint.manifest import FILE_NAME, TOKENIZER, Manifest, folder_for_step, is_whole, step_folders
+from megatron_ernie.checkpoint.manifest import TOKENIZER, Manifest, folder_for_step, is_whole, step_folders
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import sync
 from megatron_ernie.parallel.sharding import Box
 from megatron_ernie.parallel.world import World
 from megatron_ernie.tokenizers.text import TextTokenizer
 
+log = logging.getLogger(__name__)
 
+
+@dataclass
 class Saver:
-    """Each rank writes its own `boxes`. Training waits only for their copy to the host.
+    """Each rank writes its own `boxes` under `root`. Training waits only for their copy to the host.
 
-    The plan is made once, here. While a save is under way, its thread has `world` to itself.
+    The plan is made once, here. While a save is under way, its thread has `world` to itself. A folder has a
+    checkpoint's name only while it is whole: it is written and deleted under another.
     """
 
-    def __init__(self, root: Path, boxes: Sequence[Box], tokenizer: TextTokenizer, world: World, keep: int | None):
-        self.root, self.boxes, self.tokenizer, self.world, self.keep = root, boxes, tokenizer, world, keep
-        self.plan = local_plan(boxes)
-        self.metadata = global_metadata(world.gather(self.plan))
+    root: Path
+    boxes: Sequence[Box]
+    tokenizer: TextTokenizer
+    world: World
+    keep: int | None
+    on_saved: Callable[[], None]
+    """Called on the leader."""
+
+    def __post_init__(self) -> None:
+        self.plan = local_plan(self.boxes)
+        self.metadata = global_metadata(self.world.gather(self.plan))
+        self.draft, self.trash = self.root / ".draft", self.root / ".trash"
         self.thread = ThreadPoolExecutor(1)
         self.saving: Future[None] | None = None
 
@@ -49,25 +66,37 @@ class Saver:
     def _write(self, manifest: Manifest, boxes: list[Box]) -> None:
         folder = folder_for_step(self.root, manifest.position.step)
         with self._phase(folder):
+            if broken := next((box for box in boxes if not np.isfinite(box.values.numpy()).all()), None):
+                raise UserError(f"the run diverged: {broken.name} is not finite, so {folder.name} is not saved.")
             if self.world.leads:
-                for unfinished in (path for path in step_folders(self.root) if not is_whole(path)):
-                    shutil.rmtree(unfinished)
-                folder.mkdir(parents=True)
+                _remove(self.draft)
+                self.draft.mkdir(parents=True)
         with self._phase(folder):
-            written = write_boxes(folder, self.world.rank, self.plan, boxes)
+            written = write_boxes(self.draft, self.world.rank, self.plan, boxes)
         results = self.world.gather(written)
         with self._phase(folder):
             if self.world.leads:
-                write_metadata(folder, self.metadata, results)
-                self.tokenizer.save(folder / TOKENIZER)
-                sync(*(folder / TOKENIZER).iterdir(), folder / TOKENIZER)
-                manifest.write(folder)
+                write_metadata(self.draft, self.metadata, results)
+                self._commit(manifest, folder)
                 self._prune()
 
+    def _commit(self, manifest: Manifest, folder: Path) -> None:
+        self.tokenizer.save(self.draft / TOKENIZER)
+        sync(*(self.draft / TOKENIZER).iterdir(), self.draft / TOKENIZER)
+        manifest.write(self.draft)
+        if folder.exists():  # It has lost its manifest, or the run would have gone on from it.
+            folder.rename(self.root / f"damaged-{folder.name}-{int(time.time())}")
+        self.draft.rename(folder)
+        sync(self.root)
+        self.on_saved()
+
     def _prune(self) -> None:
-        for folder in step_folders(self.root)[: -self.keep] if self.keep else ():
-            (folder / FILE_NAME).unlink()  # First, so that a half-deleted checkpoint never looks whole.
-            shutil.rmtree(folder)
+        for folder in list(filter(is_whole, step_folders(self.root)))[: -self.keep] if self.keep else ():
+            try:
+                _remove(self.trash)
+                _remove(folder.rename(self.trash))
+            except OSError as error:
+                log.warning("the old checkpoint %s could not be deleted: %s.", folder, error.strerror)
 
     @contextmanager
     def _phase(self, folder: Path) -> Iterator[None]:
@@ -79,3 +108,11 @@ class Saver:
                 raise UserError(
                     f"the checkpoint {folder} could not be written: {cause}. The earlier ones are intact."
                 ) from error
+
+
+def _remove(path: Path) -> None:
+    """Of a link, only the link."""
+    if path.is_symlink():
+        path.unlink()
+    elif path.exists():
+        shutil.rmtree(path)

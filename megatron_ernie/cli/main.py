@@ -14,6 +14,7 @@ from megatron_ernie.cli.export import export
 from megatron_ernie.cli.import_ import import_
 from megatron_ernie.config import read_config
 from megatron_ernie.errors import UserError
+from megatron_ernie.training.folder import RunFolder
 from megatron_ernie.training.settings import Config
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -44,7 +45,10 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 
     On several ranks: torchrun --nproc-per-node N -m megatron_ernie train CONFIG
     """
-    settings = read_config(Config, config, overrides or ())
+    folder = RunFolder(config.parent)
+    # A run's own config speaks of the folder that it lies in, also after that was moved or copied.
+    home = [f"run.dir={folder.path.absolute()}"] if config == folder.config and folder.record.exists() else []
+    settings = read_config(Config, config, [*home, *(overrides or ())])
     from megatron_ernie.training import run
 
     run.train(settings)

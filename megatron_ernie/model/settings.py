@@ -22,7 +22,7 @@ class ModelSettings(Settings):
     """Key and value heads. By default, `heads`."""
     head_dim: PositiveInt = Field(default_factory=lambda values: values.get("hidden", 1) // values.get("heads", 1))
     """An even number from 16 to 256; 64 and 128 are the fastest. By default, `hidden` / `heads`."""
-    experts: PositiveInt = 16
+    experts: int = Field(default=16, ge=1, le=4096)
     """Routed experts in each MoE layer."""
     experts_per_token: PositiveInt = 2
     """The k of top-k routing."""

@@ -58,7 +58,9 @@ class _ColumnLinear(torch.autograd.Function):
             grad_rows.addmm_(grad, weight)
         reducing = ctx.group.reduce_scatter(grad_rows)
         rows = gathering()
-        grad_weights = [grad.T @ rows if wanted else None for grad, wanted in zip(grads, ctx.needs_input_grad[2:], strict=True)]
+        grad_weights = [
+            grad.T @ rows if wanted else None for grad, wanted in zip(grads, ctx.needs_input_grad[2:], strict=True)
+        ]
         return reducing(), None, *grad_weights
 
 

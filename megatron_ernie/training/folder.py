@@ -1,13 +1,14 @@
 """The run folder: whose it is, and what may change when its run resumes."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, Literal
 
 from filelock import FileLock, Timeout
+from pydantic import BaseModel
 
-from megatron_ernie.checkpoint.manifest import TOKENIZER, newest_checkpoint
+from megatron_ernie.checkpoint.manifest import TOKENIZER, newest_checkpoint, step_folders, step_of
 from megatron_ernie.config import config_text
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import write_atomically
@@ -22,79 +23,108 @@ MAY_CHANGE = (
 """Keys, by their beginnings, that leave the steps already taken as they were. Training data is compared by content."""
 
 
+class Record(BaseModel, frozen=True):
+    """What makes a folder this run's."""
+
+    kind: Literal["megatron-ernie run"]
+    version: int
+    settings: dict[str, Any] = {}
+    data: str | None = None
+    has_saved: bool = False
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.config = path / "config.yaml"
         self.metrics = path / "metrics.jsonl"
         self.checkpoints = path / "checkpoints"
         self.tokenizer = path / TOKENIZER
-        self._record = path / "run.json"
-        self._lock = path / ".run.lock"
+        self.record = path / "run.json"
 
     @property
     def started(self) -> bool:
         """Whether there is anything to lose."""
-        has_metrics = self.metrics.is_file() and self.metrics.stat().st_size > 0
-        return has_metrics or newest_checkpoint(self.checkpoints) is not None
+        return bool(step_folders(self.checkpoints)) or (self.metrics.is_file() and self.metrics.stat().st_size > 0)
+
+    @property
+    def saved_step(self) -> int:
+        checkpoint = newest_checkpoint(self.checkpoints)
+        return step_of(checkpoint) if checkpoint else 0
 
     @contextmanager
     def claim(self, config: Config) -> Iterator[None]:
         """Hold the folder, if it is free or holds this very run. A killed job's lock goes with its process."""
-        lock = FileLock(self._lock, timeout=0)
-        try:
+        lock = FileLock(self.path / ".run.lock", timeout=0)
+        with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
-            if not self._record.exists() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
-                raise UserError(f"run.dir={self.path} holds files that are not a run. Choose a new or empty folder.")
-            lock.acquire()
-        except Timeout as error:
-            raise UserError(f"another job is training in {self.path}. Stop it, or choose another run.dir.") from error
-        except OSError as error:
-            raise UserError(f"run.dir={self.path} cannot be used as a folder: {error.strerror}.") from error
+            if any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+                self._read()
+            try:
+                lock.acquire()
+            except Timeout as error:
+                raise UserError(f"another job is training in {self.path}. Stop it, or use another run.dir.") from error
         try:
             if self.started:
-                self._check_settings(config)
+                self._check_resumable(config)
             else:
-                self._write_record(config, None)
+                self._write(Record(kind="megatron-ernie run", version=VERSION, settings=_fixed(config)))
             yield
         finally:
             lock.release()
 
     def check_data(self, fingerprint: str) -> None:
-        if self.started and self._read_record()["data"] != fingerprint:
-            raise UserError(f"the data of data.train is not what the run in {self.path} trained on. {self._remedy}")
+        if self.started and self._read().data != fingerprint:
+            raise UserError(f"the data of data.train is not what the run in {self.path} trained on. {self._remedy()}")
 
     def begin(self, config: Config, data_fingerprint: str) -> None:
-        """Record the config with which the run now starts or goes on."""
-        self._write_record(config, data_fingerprint)
-        write_atomically(self.path / "config.yaml", config_text(config))
+        """Record the config with which the run now starts or goes on. Where this launch stops is not part of it."""
+        self._write(self._read().model_copy(update={"data": data_fingerprint}))
+        lasting = config.model_copy(update={"train": config.train.model_copy(update={"stop_at": None})})
+        with self._writing():
+            write_atomically(self.config, config_text(lasting))
 
-    def _check_settings(self, config: Config) -> None:
-        before, now = self._read_record()["settings"], _fixed(config)
-        if changed := [key for key in before if before[key] != now.get(key)]:
-            key = changed[0]
-            raise UserError(f"{self.path} holds a run with {key}={before[key]}, not {now.get(key)}. {self._remedy}")
+    def mark_saved(self) -> None:
+        self._write(self._read().model_copy(update={"has_saved": True}))
 
-    @property
-    def _remedy(self) -> str:
-        return f"Choose another run.dir; to go on there from this run's weights, add run.resume_from={self.path}."
+    def _check_resumable(self, config: Config) -> None:
+        record, now = self._read(), _fixed(config)
+        if key := next((key for key, value in record.settings.items() if value != now.get(key)), None):
+            remedy = self._remedy(forkable=not key.startswith(("model.", "tokenizers.", "run.resume_from")))
+            raise UserError(f"{self.path} holds a run with {key}={record.settings[key]}, not {now.get(key)}. {remedy}")
+        if not self.saved_step and (record.has_saved or step_folders(self.checkpoints)):
+            raise UserError(
+                f"the run in {self.path} has no whole checkpoint left to go on from. Put one back into "
+                f"{self.checkpoints}, or choose another run.dir."
+            )
 
-    def _write_record(self, config: Config, data_fingerprint: str | None) -> None:
-        record = {"version": VERSION, "data": data_fingerprint, "settings": _fixed(config)}
-        write_atomically(self._record, json.dumps(record, indent=2))
+    def _remedy(self, forkable: bool = True) -> str:
+        fork = f"; to go on there from this run's last checkpoint, add run.resume_from={self.path}"
+        return f"Choose another run.dir{fork if forkable and self.saved_step else ''}."
 
-    def _read_record(self) -> dict:
+    def _read(self) -> Record:
         try:
-            record = json.loads(self._record.read_bytes())
-            if record["version"] > VERSION:
-                raise UserError(f"{self.path} was written by a newer megatron-ernie. Upgrade to resume it.")
-            return {key: record[key] for key in ("data", "settings")}
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{self._record} is damaged. {self._remedy}") from error
+            record = Record.model_validate_json(self.record.read_bytes())
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"run.dir={self.path} holds files that are not a run, or its run.json is damaged. {self._remedy()}"
+            ) from error
+        if record.version > VERSION:
+            raise UserError(f"{self.path} was written by a newer megatron-ernie. Upgrade to resume it.")
+        return record
+
+    def _write(self, record: Record) -> None:
+        with self._writing():
+            write_atomically(self.record, record.model_dump_json(indent=2))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(f"run.dir={self.path} cannot be used as a folder: {error.strerror}.") from error
 
 
-def _fixed(config: Config) -> dict[str, object]:
-    return {
-        key: value
-        for key, value in config.flat().items()
-        if key == "data.valid_fraction" or not key.startswith(MAY_CHANGE)
-    }
+def _fixed(config: Config) -> dict[str, Any]:
+    flat = config.flat()
+    return {key: flat[key] for key in flat if key == "data.valid_fraction" or not key.startswith(MAY_CHANGE)}

@@ -2,7 +2,7 @@
 
 import importlib.util
 import json
-import os
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -10,6 +10,8 @@ from pathlib import Path
 from megatron_ernie.errors import UserError
 from megatron_ernie.training.folder import RunFolder
 from megatron_ernie.training.settings import Config, LoggingSettings
+
+log = logging.getLogger(__name__)
 
 Record = Callable[[dict[str, float]], None]
 
@@ -19,30 +21,28 @@ def check_logging(settings: LoggingSettings) -> None:
         raise UserError("logging.wandb_project is set, but wandb is not installed. Install it with: pip install wandb")
 
 
-@contextmanager
-def open_records(folder: RunFolder, config: Config, step: int) -> Iterator[Record]:
-    """Records go on after `step`. Those of later steps, which the run is about to take again, are dropped."""
-    with ExitStack() as stack:
-        records = [stack.enter_context(_json_lines(folder.metrics, step))]
-        if config.logging.tensorboard:
-            records.append(stack.enter_context(_tensorboard(folder.path / "tensorboard", step)))
-        if config.logging.wandb_project:
-            records.append(stack.enter_context(_wandb(folder.path, config)))
-
-        def record(metrics: dict[str, float]) -> None:
-            for each in records:
-                each(metrics)
-
-        yield record
+def open_records(folder: RunFolder, config: Config, resources: ExitStack) -> list[Record]:
+    """Records go on after the folder's newest checkpoint. Those of later steps, to be taken again, are dropped."""
+    records = [_json_lines(folder.metrics, folder.saved_step)]
+    if config.logging.tensorboard:
+        records.append(_tensorboard(folder.path / "tensorboard", folder.saved_step))
+    if config.logging.wandb_project:
+        records.append(_wandb(folder.path, config))
+    return [resources.enter_context(each) for each in records]
 
 
 @contextmanager
 def _json_lines(path: Path, step: int) -> Iterator[Record]:
-    with path.open("a+b", buffering=0) as file:
-        os.truncate(path, _length_up_to(path, step))
+    with path.open("ab", buffering=0) as file:
+        if (length := _length_up_to(path, step)) < file.tell():
+            log.warning("the steps after %d were not saved: they are taken again, and their metrics replaced.", step)
+            file.truncate(length)
 
         def record(metrics: dict[str, float]) -> None:
-            file.write(f"{json.dumps(metrics)}\n".encode())
+            try:
+                file.write(f"{json.dumps(metrics)}\n".encode())
+            except OSError as error:
+                raise UserError(f"{path} cannot be written: {error.strerror}. Make room, and run again.") from error
 
         yield record
 

@@ -1,5 +1,6 @@
 """The config of `ernie train`, and its sections that belong to the trainer."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -24,7 +25,7 @@ from megatron_ernie.tokenizers.settings import TokenizerSettings
 MAX_MICRO_BATCH_TOKENS = 2**20
 """A micro-batch is joined into one sequence, and a mask's tile lists grow with the square of its length."""
 
-Folder = Annotated[Path, AfterValidator(Path.expanduser)]
+Folder = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111 (raises on ~name)
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -110,7 +111,7 @@ class OptimizerSettings(Settings):
 
     lr: PositiveFloat = 1e-3
     """The peak learning rate."""
-    lr_factors: dict[str, PositiveFloat] = {}
+    lr_factors: dict[str, PositiveFloat] = Field(default={})
     """Factors on `lr` by pattern of a weight's name, such as `{embedding: 0.1}`. The first match counts."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     """The decay rates of the two moments."""

@@ -1,6 +1,6 @@
 """The model with its optimizer, and one step of both."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import torch
@@ -68,22 +68,29 @@ class Trainer:
         return _to_host(self._losses(sums, totals))
 
     def initialize(self) -> None:
-        initialize(self.optimizer.boxes("master"), self.config.run.seed, self.config.model.init_std)
+        self.draw(self.optimizer.boxes("master"))
         self.publish()
 
+    def draw(self, boxes: Iterable[Box]) -> None:
+        initialize(boxes, self.config.run.seed, self.config.model.init_std)
+
     def publish(self) -> None:
-        """Call this after filling the boxes of `state`."""
+        """Call this after filling the boxes of `weights` or `state`."""
         self.optimizer.publish()
         self.model.weights_changed()
 
-    def state(self, with_copies: bool) -> list[Box]:
-        """This rank's part of a checkpoint. Without copies, all ranks' parts hold each element once."""
-        boxes = [replace(box, name=f"model.{box.name}") for box in self.optimizer.boxes("master")]
+    def weights(self, with_copies: bool) -> list[Box]:
+        """This rank's master weights and router biases. Without copies, all ranks' hold each element once."""
+        routers = self.model.routers() if with_copies or self.mesh.stage.index == 0 else {}
+        biases = [Box(f"{name}.bias", tuple(each.bias.shape), (0,), each.bias) for name, each in routers.items()]
+        return self.optimizer.boxes("master") + biases
+
+    def state(self, with_copies: bool, has_moments: Callable[[str], bool] = lambda _: True) -> list[Box]:
+        """This rank's part of a checkpoint."""
+        boxes = [replace(box, name=f"model.{box.name}") for box in self.weights(with_copies)]
         for moment in MOMENTS:
-            boxes += [replace(box, name=f"optimizer.{box.name}.{moment}") for box in self.optimizer.boxes(moment)]
-        if with_copies or self.mesh.stage.index == 0:
-            for name, router in self.model.routers().items():
-                boxes.append(Box(f"model.{name}.bias", tuple(router.bias.shape), (0,), router.bias))
+            moments = (box for box in self.optimizer.boxes(moment) if has_moments(box.name))
+            boxes += [replace(box, name=f"optimizer.{box.name}.{moment}") for box in moments]
         return boxes
 
     def _micro_batches(self, batch: Batch) -> list[Batch]:

@@ -1,6 +1,7 @@
 """The command as users type it."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -37,6 +38,7 @@ def refusal(job, monkeypatch, capsys):
         ("model.experts_per_token=9", "model.experts_per_token=9"),
         ("model.hidden=1e9", "Lower model.hidden"),
         ("train.global_batch=1e15", "Lower train.global_batch"),
+        ("model.experts=5000", "model.experts=5000"),
         ("parallel.ep=2", "parallel.ep=2"),
         ("data.train=missing.jsonl", "missing.jsonl does not exist"),
         ("data.train=empty.jsonl", "empty.jsonl is empty"),
@@ -50,6 +52,14 @@ def test_a_mistake_gives_one_message_before_training(job, refusal, override, nam
     Path("empty.jsonl").touch()
     Path("picture.jsonl").write_bytes(b"\x89PNG\r\n\x1a\n\x00\xff" * 9)
     assert named in refusal(job.file, override)
+
+
+def test_a_copied_runs_own_config_resumes_the_copy(job, monkeypatch):
+    shutil.copytree(job.train("train.stop_at=2"), "copy")
+    monkeypatch.setattr(sys, "argv", ["ernie", "train", "copy/config.yaml"])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    assert [len(read_metrics(Path(name))) for name in ("run", "copy")] == [2, 6]
 
 
 def test_a_missing_config_is_named(refusal):

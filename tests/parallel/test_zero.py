@@ -13,7 +13,12 @@ LARGER = {"hidden": 128, "expert_width": 64}
 
 def optimizer_bytes(world, config):
     buckets = make_trainer(config, world).optimizer.buckets
-    return sum(tensor.untyped_storage().nbytes() for bucket in buckets for name, tensor in bucket.fields.items() if name != "grad")
+    return sum(
+        tensor.untyped_storage().nbytes()
+        for bucket in buckets
+        for name, tensor in bucket.fields.items()
+        if name != "grad"
+    )
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 5])

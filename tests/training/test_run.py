@@ -1,5 +1,6 @@
 """`ernie train` on one rank: what it writes, how it resumes, and that it never costs anyone a run."""
 
+import errno
 import json
 import os
 import pickle
@@ -24,6 +25,10 @@ def contents(folder):
 
 def checkpoints(folder):
     return sorted(path.name for path in (folder / "checkpoints").iterdir())
+
+
+def fill_the_disk(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
 
 
 def assert_same_run(actual, expected):
@@ -63,17 +68,36 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(job, precision):
 def test_steps_after_the_last_whole_checkpoint_are_taken_again(job):
     unbroken = job.train("run.dir=unbroken")
     folder = job.train("checkpoint.every=2", "train.stop_at=4")
-    (folder / "checkpoints" / "step-0000004" / "checkpoint.json").unlink()
+    (folder / "checkpoints" / "step-0000004").rename(folder / "checkpoints" / ".draft")
     with (folder / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "lo')
     assert_same_run(job.train(), unbroken)
     assert checkpoints(folder) == ["step-0000002", "step-0000006"]
 
 
+def test_a_run_whose_checkpoints_are_gone_is_not_started_over(job):
+    folder = job.train()
+    (folder / "checkpoints").rename("elsewhere")
+    with pytest.raises(UserError, match="no whole checkpoint left"):
+        job.train()
+    assert len(read_metrics(folder)) == 6
+
+
+def test_pruning_spares_an_archive_behind_a_link_and_a_damaged_checkpoint(job):
+    root = job.train("checkpoint.every=2", "train.stop_at=4") / "checkpoints"
+    (root / "step-0000002").rename("archive")
+    (root / "step-0000002").symlink_to(Path("archive").absolute())
+    (root / "step-0000004" / "checkpoint.json").unlink()
+    archived = contents(Path("archive"))
+    damaged, newest = checkpoints(job.train("checkpoint.every=2", "checkpoint.keep=1"))
+    assert contents(Path("archive")) == archived
+    assert (damaged[:20], newest) == ("damaged-step-0000004", "step-0000006")
+
+
 def test_a_failed_save_leaves_the_checkpoint_before_it(job, monkeypatch):
     folder = job.train("train.stop_at=2", "checkpoint.keep=1")
     with monkeypatch.context() as patch:
-        patch.setattr(saver, "write_metadata", lambda *_: Path("/dev/full").write_text("x"))
+        patch.setattr(saver, "write_metadata", fill_the_disk)
         with pytest.raises(UserError, match="step-0000004 could not be written"):
             job.train("train.stop_at=4", "checkpoint.keep=1")
     assert_same_run(job.train("checkpoint.keep=1"), job.train("run.dir=unbroken"))
@@ -112,12 +136,13 @@ def test_data_may_move_but_not_change(job):
     assert contents(folder) == before
 
 
-def test_a_folder_of_other_files_is_not_touched(job):
+@pytest.mark.parametrize("name", ["config.yaml", "run.json"])
+def test_a_folder_of_other_files_is_not_touched(job, name):
     Path("mine").mkdir()
-    Path("mine/config.yaml").write_text("precious")
+    Path("mine", name).write_text('{"version": 1}')
     with pytest.raises(UserError, match="mine holds files that are not a run"):
         job.train("run.dir=mine")
-    assert [path.read_text() for path in Path("mine").iterdir()] == ["precious"]
+    assert [path.read_text() for path in Path("mine").iterdir()] == ['{"version": 1}']
 
 
 def test_two_jobs_cannot_share_a_folder(job):
@@ -145,12 +170,35 @@ def test_a_fork_goes_on_from_its_parent_and_leaves_it_alone(job):
         job.train("run.dir=third", "run.resume_from=parent", "model.layers=2")
     with pytest.raises(UserError, match=r"run\.resume_from=nowhere is neither"):
         job.train("run.dir=third", "run.resume_from=nowhere")
+    with pytest.raises(UserError, match="is at step 6, and this run ends at step 6"):
+        job.train("run.dir=third", "run.resume_from=parent")
+
+
+def test_a_fork_that_never_saved_keeps_no_metrics_of_its_first_try(job):
+    job.train("run.dir=parent", "train.stop_at=2")
+    with pytest.raises(UserError, match="could not be written"), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(saver, "write_metadata", fill_the_disk)
+        job.train("run.resume_from=parent", "train.stop_at=3")
+    job.train("run.dir=parent", "train.stop_at=4")
+    assert [line["step"] for line in read_metrics(job.train("run.resume_from=parent"))] == [5, 6]
 
 
 def test_a_diverged_step_is_not_saved(job):
     with pytest.raises(UserError, match="diverged at step"):
         job.train("optimizer.lr=1e30", "checkpoint.every=1", "checkpoint.keep=1")
     assert all(tensor.isfinite().all() for tensor in read_checkpoint(Path("run")).values())
+    with pytest.raises(UserError, match="is not finite, so step-0000001 is not saved"):
+        job.train("run.dir=other", "optimizer.lr=1e40", "train.steps=1")
+
+
+def test_a_flipped_bit_in_a_checkpoint_is_noticed(job):
+    folder = job.train("train.stop_at=2")
+    file = folder / "checkpoints" / "step-0000002" / "__0_0.distcp"
+    content = bytearray(file.read_bytes())
+    content[content.index(read_checkpoint(folder)["model.embedding"].numpy().tobytes()) + 1000] ^= 1
+    file.write_bytes(content)
+    with pytest.raises(UserError, match=r"a checksum fails in __0_0\.distcp"):
+        job.train()
 
 
 class Trap:
