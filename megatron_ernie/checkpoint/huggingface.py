@@ -6,12 +6,14 @@ from pathlib import Path
 import torch
 
 from megatron_ernie.checkpoint import shards, transformers_config
+from megatron_ernie.checkpoint.manifest import TOKENIZER
 from megatron_ernie.checkpoint.names import IN_MEMORY, ON_DISK
 from megatron_ernie.checkpoint.shards import Shards
 from megatron_ernie.checkpoint.transformers_config import Architecture, read_architecture
 from megatron_ernie.checkpoint.weights import ShardedWeights
 from megatron_ernie.errors import UserError
-from megatron_ernie.tokenizers.huggingface import FILES, download
+from megatron_ernie.tokenizers.huggingface import DEFINITION, FILES, download
+from megatron_ernie.tokenizers.text import TextTokenizer, load_text_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -21,14 +23,28 @@ def fetch_model(name_or_path: str) -> Path:
     folder = Path(name_or_path).expanduser()
     on_hub = not folder.exists()
     if on_hub:
-        folder = download("model", name_or_path, [*FILES, shards.INDEX, "tokenizers/text/*.json"])
+        folder = download("model", name_or_path, [*FILES, shards.INDEX, f"{TOKENIZER.as_posix()}/*"])
     if not (folder / transformers_config.FILE_NAME).is_file():
         raise UserError(f"{name_or_path} is not a folder with a config.json. Name a Hugging Face model or its folder.")
     if on_hub:
-        read_architecture(folder / transformers_config.FILE_NAME)  # So that a refusal comes before the long download.
+        # These come first, so that a refusal does not wait for the long download.
+        read_architecture(folder / transformers_config.FILE_NAME)
+        open_tokenizer(folder)
         index = folder / shards.INDEX
         folder = download("model", name_or_path, shards.shard_names(index) if index.is_file() else [shards.SINGLE])
     return folder
+
+
+def open_tokenizer(folder: Path) -> TextTokenizer:
+    """Our own, if the folder is an export that holds one. Otherwise its tokenizer.json."""
+    if (folder / TOKENIZER).is_dir():
+        return load_text_tokenizer(folder / TOKENIZER)
+    if not (folder / DEFINITION).is_file():
+        raise UserError(
+            f"{folder} has no {DEFINITION}. Save the model's tokenizer there with transformers' `save_pretrained`, "
+            "which also converts SentencePiece."
+        )
+    return load_text_tokenizer(folder)
 
 
 def open_weights(folder: Path) -> tuple[Architecture, ShardedWeights]:

@@ -104,7 +104,7 @@ def _open_export(folder: Path) -> StoredModel:
 
 def _open_huggingface(folder: Path) -> StoredModel:
     found, weights = huggingface.open_weights(folder)
-    tokenizer = load_text_tokenizer(folder / TOKENIZER if (folder / TOKENIZER).is_dir() else folder)
+    tokenizer = huggingface.open_tokenizer(folder)
     return StoredModel(folder, found.settings, found.vocab_size, tokenizer, found.max_length, weights)
 
 

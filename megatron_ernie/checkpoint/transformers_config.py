@@ -94,8 +94,8 @@ def read_architecture(file: Path) -> Architecture:
         settings, lengths = _settings(config, file), _Lengths.model_validate(config)
     except ValidationError as error:
         raise UserError(f"{file} describes a model that cannot run here: {_in_their_keys(error)}") from error
-    last = config.get("moe_layer_end_index")
-    if settings.dense_layers < settings.layers and last not in (None, -1, settings.layers - 1, settings.layers):
+    last = config.get("moe_layer_end_index", -1)
+    if settings.dense_layers < settings.layers and isinstance(last, int) and 0 <= last < settings.layers - 1:
         raise _unsupported(file, "moe_layer_end_index", last, f"the last layer, {settings.layers - 1},")
     reasons = {"auto_map": "a model's own code is never run", "attention_dropout": "training has no dropout"}
     unused = [f"{key} in {file} is ignored: {reason}." for key, reason in reasons.items() if config.get(key)]

@@ -45,8 +45,8 @@ def save_for_transformers(tokenizer: BpeTokenizer, folder: Path) -> list[str]:
     config = {"split_special_tokens": True, "clean_up_tokenization_spaces": False}
     HuggingFaceTokenizer(definition, tokenizer.start_id, tokenizer.end_id, config=config).save(folder)
     return [
-        "from tokenizer.json, BPE dropout and the decoding of bytes: it gives the same ids, but decodes a character "
-        "outside the vocabulary as U+FFFD. tokenizers/text is the whole tokenizer"
+        "BPE dropout, and the decoding of bare bytes. tokenizer.json gives our ids, but decodes a character outside "
+        "the vocabulary as U+FFFD. The whole tokenizer is in tokenizers/text"
     ]
 
 

@@ -14,12 +14,12 @@ from megatron_ernie.errors import UserError
 from megatron_ernie.files import read_json, write_json
 from megatron_ernie.tokenizers import bpe
 
-_DEFINITION = "tokenizer.json"
+DEFINITION = "tokenizer.json"
 # In order of authority on the start and end tokens.
 _CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 _GENERATION = "generation_config.json"
 _TEMPLATE = "chat_template.jinja"
-FILES = (_DEFINITION, *_CONFIGS, _GENERATION, _TEMPLATE)
+FILES = (DEFINITION, *_CONFIGS, _GENERATION, _TEMPLATE)
 _KEPT = (
     *(f"{role}_token" for role in ("pad", "unk", "cls", "sep", "mask", "add_bos", "add_eos")),
     *("chat_template", "padding_side", "split_special_tokens", "clean_up_tokenization_spaces"),
@@ -66,7 +66,7 @@ class HuggingFaceTokenizer:
             tokenizer = Tokenizer.from_buffer(definition.encode())
         except (OSError, ValueError) as error:
             raise UserError(
-                f"Cannot read {file} as a tokenizer ({error}). Name a {_DEFINITION} or its folder."
+                f"Cannot read {file} as a tokenizer ({error}). Name a {DEFINITION} or its folder."
             ) from error
         configs = [_optional(file.with_name(name)) for name in _CONFIGS]
         start = _configured("bos_token", configs) if start_token is None else start_token
@@ -89,7 +89,7 @@ class HuggingFaceTokenizer:
         write_json(
             Path(folder, _GENERATION), self.generation | {"bos_token_id": self.start_id, "eos_token_id": self.end_ids}
         )
-        Path(folder, _DEFINITION).write_bytes(self._definition.encode())
+        Path(folder, DEFINITION).write_bytes(self._definition.encode())
 
     def encode(self, texts: Sequence[str], seeds: Sequence[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
         encodings = self._tokenizer.encode_batch_fast([_mended(text) for text in texts], add_special_tokens=False)
@@ -148,9 +148,9 @@ def _locate(name_or_path: str) -> Path:
     path = Path(name_or_path).expanduser()
     if path.is_file():
         return path
-    file = (path if path.is_dir() else download("tokenizer", name_or_path, FILES)) / _DEFINITION
+    file = (path if path.is_dir() else download("tokenizer", name_or_path, FILES)) / DEFINITION
     if not file.is_file():
-        raise UserError(f"{name_or_path} holds neither {bpe.FILE_NAME} nor {_DEFINITION}. Name a tokenizer that does.")
+        raise UserError(f"{name_or_path} holds neither {bpe.FILE_NAME} nor {DEFINITION}. Name a tokenizer that does.")
     return file
 
 
