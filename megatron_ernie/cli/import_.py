@@ -11,7 +11,10 @@ def import_(
     source: Annotated[str, typer.Argument(metavar="HF_NAME_OR_FOLDER", help="A model on the hub, or its folder.")],
     out: Out,
 ) -> None:
-    """Convert a Hugging Face ERNIE 4.5 or Llama model, with its tokenizer."""
+    """Convert a Hugging Face ERNIE 4.5 or Llama model.
+
+    Its tokenizer comes along, and its weights keep their dtype.
+    """
     from megatron_ernie.checkpoint.export import check_free
     from megatron_ernie.checkpoint.huggingface import fetch_model
 
