@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from megatron_ernie.cli.export import export
+from megatron_ernie.cli.generate import generate
 from megatron_ernie.cli.import_ import import_
 from megatron_ernie.config import read_config
 from megatron_ernie.errors import UserError
@@ -56,6 +57,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 
 app.command("import")(import_)
 app.command()(export)
+app.command()(generate)
 
 
 def main() -> None:

@@ -88,9 +88,14 @@ class Backbone(nn.Module):
         targets, states = rows.batch.targets[0], [hidden]
         for depth, module in enumerate(self.mtp):
             states.append(module(states[-1], embed(targets[:, depth], self.tp, self.embedding), rows))
-        head = self.embedding if self.head is None else self.head
+        head = self.output_head
         scores = (score(self.norm(state), targets[:, depth], self.tp, head) for depth, state in enumerate(states))
         return -torch.stack([each.log_probs for each in scores], dim=1)
+
+    @property
+    def output_head(self) -> Weight:
+        """[own vocabulary, hidden]"""
+        return self.embedding if self.head is None else self.head
 
     def units(self) -> dict[str, dict[str, Weight]]:
         """The weights by layer ("layers.7") or, outside the layers, by top-level name."""

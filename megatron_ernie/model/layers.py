@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ernie_kernels import add_rms_norm, flashmask_attention, rms_norm, swiglu, uni_rope
+from ernie_kernels import add_rms_norm, rms_norm, swiglu, uni_rope
 from megatron_ernie.model.rows import Rows
 from megatron_ernie.model.settings import ModelSettings
 from megatron_ernie.parallel.sharding import Placement
@@ -38,11 +38,9 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         query, key_value = column_linear(x, self.tp, self.query, self.key_value)
         key, value = key_value.view(1, len(query), 2, -1, self.head_dim).unbind(2)
-        fetching = rows.fetch(uni_rope(key, rows.rotary), value)
+        attend = rows.attention(self, uni_rope(key, rows.rotary), value)
         query = uni_rope(query.view(1, len(query), -1, self.head_dim), rows.rotary)
-        key, value = fetching()
-        attended = flashmask_attention(query, key, value, rows.mask)
-        return row_linear(attended.flatten(2).squeeze(0), self.tp, self.output)
+        return row_linear(attend(query).flatten(2).squeeze(0), self.tp, self.output)
 
 
 class DenseMLP(nn.Module):

@@ -93,6 +93,8 @@ class MixtureOfExperts(nn.Module):
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         replayed = None if rows.own.experts is None else rows.own.experts[0, :, self.number]
         expert_ids, weights = self.router(x, rows.own.real[0], self.settings.experts_per_token, forced_ids=replayed)
+        if rows.choices is not None:
+            rows.choices.append(expert_ids)
         dispatch = Dispatch(self.place.mesh, self.settings.experts, self.place.fp8)
         arriving = dispatch.send(x, expert_ids, weights)
         shared = self.shared(x) if self.shared else None

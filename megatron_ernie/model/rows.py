@@ -1,15 +1,15 @@
 """A micro-batch as one rank sees it."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ernie_kernels import ColumnMask, rotary_table
+from ernie_kernels import ColumnMask, flashmask_attention, rotary_table
 from megatron_ernie.model.settings import ModelSettings
 from megatron_ernie.parallel.context import Share, balanced_owners, chunk_size, fetch_chunks
-from megatron_ernie.parallel.group import Pending
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.sequence.batch import Batch
 
@@ -20,6 +20,9 @@ class Rows:
     `batch` holds the rows of this CP rank, which all of its TP ranks see inside attention and dense layers.
     `own` holds this TP rank's share of them, which is all that it sees between layers and in the experts.
     """
+
+    choices: list[Tensor] | None = None
+    """If it is a list, each MoE layer adds the experts [own rows, k] that it chose."""
 
     def __init__(self, batch: Batch, settings: ModelSettings, mesh: Mesh) -> None:
         self.settings, self.route = settings, None
@@ -45,9 +48,17 @@ class Rows:
         settings = self.settings
         return rotary_table(self.batch.positions, settings.head_dim, settings.rope_base, settings.rope_scaling)
 
-    def fetch(self, key: Tensor, value: Tensor) -> Pending[tuple[Tensor, ...]]:
-        """From this rank's keys and values [1, rows, heads, dim], those that `mask` describes."""
+    def attention(self, layer: nn.Module, key: Tensor, value: Tensor) -> Callable[[Tensor], Tensor]:
+        """From `layer`'s keys and values, the function that attends its queries. All are [1, rows, heads, dim].
+
+        Other ranks' keys travel while the caller prepares the queries.
+        """
         if self.route is None:
-            return lambda: (key, value)
+            return lambda query: flashmask_attention(query, key, value, self.mask)
         pending = fetch_chunks(self.route, key[0], value[0])
-        return lambda: tuple(tensor[None] for tensor in pending())
+
+        def attend(query: Tensor) -> Tensor:
+            keys, values = pending()
+            return flashmask_attention(query, keys[None], values[None], self.mask)
+
+        return attend

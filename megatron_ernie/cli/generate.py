@@ -1,0 +1,115 @@
+"""`ernie generate`. Standard output gets the continuations and nothing else."""
+
+import json
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, TextIO
+
+from typer import Argument, Option
+
+from megatron_ernie.errors import UserError
+from megatron_ernie.inference.request import Generation, Limits, Request
+
+
+def generate(
+    model: Annotated[Path, Argument(metavar="MODEL", help="A run folder, a checkpoint, an export or an import.")],
+    prompt: Annotated[str | None, Option(metavar="TEXT", help="The text to continue.")] = None,
+    prompts: Annotated[
+        Path | None,
+        Option(metavar="FILE", help='A prompt a line, or .jsonl with a "prompt" key. The output is JSON lines.'),
+    ] = None,
+    to: Annotated[str, Option(metavar="text", help="What to generate.")] = "text",
+    out: Annotated[Path | None, Option(metavar="FILE", help="Write to this file instead of standard output.")] = None,
+    max_tokens: Annotated[int, Option(metavar="N", help="The most tokens to add.")] = Request.max_tokens,
+    temperature: Annotated[float, Option(metavar="T", help="0 takes the likeliest token.")] = Request.temperature,
+    top_p: Annotated[float, Option(metavar="P", help="Sample from this much of the probability.")] = Request.top_p,
+    seed: Annotated[int, Option(metavar="N", help="In a file, each prompt takes the next seed.")] = Request.seed,
+    stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. May be repeated.")] = None,
+    speculate: Annotated[bool, Option("--speculate", help="Draft tokens with the MTP head.")] = False,
+    device: Annotated[str, Option(metavar="auto|cpu|cuda")] = "auto",
+    precision: Annotated[str, Option(metavar="auto|fp32|bf16|fp8", help="auto: fp32 on a CPU, else bf16.")] = "auto",
+    tp: Annotated[int, Option(metavar="N", help="Tensor parallelism, under torchrun.")] = 1,
+    ep: Annotated[int, Option(metavar="N", help="Expert parallelism, under torchrun.")] = 1,
+    max_batch: Annotated[int, Option(metavar="N", help="Prompts that run at once.")] = Limits.max_batch,
+    cuda_graphs: Annotated[bool, Option(help="Replay decoding steps as CUDA graphs on a GPU.")] = True,
+) -> None:
+    """Continue a prompt, or a file of them.
+
+    On several ranks: torchrun --nproc-per-node N -m megatron_ernie generate MODEL --ep N --prompt TEXT
+    """
+    if to != "text":
+        raise UserError(f"--to {to} is not possible: models write only text. Use --to text.")
+    first = Request(
+        "", max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, stop=stop or (), speculate=speculate
+    )
+    requests = [replace(first, prompt=text, seed=seed + n) for n, text in enumerate(_texts(prompt, prompts, out))]
+    from megatron_ernie.inference.model import load
+
+    loaded = load(model, device=device, precision=precision, tp=tp, ep=ep, cuda_graphs=cuda_graphs, max_batch=max_batch)
+    results = loaded.generate_each(requests)
+    if loaded.mesh.world.leads:
+        _write(zip(requests, results, strict=True), out, prompts is not None, loaded.max_length)
+    else:
+        list(results)
+
+
+def _texts(prompt: str | None, file: Path | None, out: Path | None) -> list[str]:
+    if out and (out.is_dir() or not out.parent.is_dir()):
+        raise UserError(f"--out {out} cannot be written. Name a file in a folder that exists.")
+    if file is None and prompt is not None:
+        return [prompt]
+    if file is None or prompt is not None:
+        raise UserError("give either --prompt TEXT or --prompts FILE.")
+    try:
+        lines = file.read_text(encoding="utf-8-sig").split("\n")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"cannot read {file} ({error}). Give --prompts a file of UTF-8 text.") from error
+    numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+    if not numbered:
+        raise UserError(f"{file} holds no prompt. Write one on each line.")
+    return [_from_json(line, f"{file}:{number}") if file.suffix == ".jsonl" else line for number, line in numbered]
+
+
+def _from_json(line: str, where: str) -> str:
+    remedy = 'Write {"prompt": "..."} on each line.'
+    try:
+        record = json.loads(line)
+    except ValueError as error:
+        raise UserError(f"{where} is not JSON. {remedy}") from error
+    if not isinstance(record, dict) or not isinstance(record.get("prompt"), str):
+        raise UserError(f'{where} has no text under "prompt". {remedy}')
+    return record["prompt"]
+
+
+def _write(results: Iterable[tuple[Request, Generation]], out: Path | None, as_json: bool, max_length: int) -> None:
+    """Write each result as it comes, and a summary to standard error."""
+    totals, began = Counter[str](), time.perf_counter()
+    with ExitStack() as files:
+        target = sys.stdout
+        for request, result in results:
+            # Opened late, so that a refused prompt leaves an existing file as it was.
+            if out and not totals:
+                target = files.enter_context(_open(out))
+            record = {"prompt": request.prompt, "text": result.text, "finish_reason": result.finish_reason}
+            print(json.dumps(record, ensure_ascii=False) if as_json else result.text, file=target, flush=True)
+            totals.update(tokens=len(result.token_ids), drafted=result.drafted, accepted=result.accepted)
+            totals[result.finish_reason] += 1
+    summary = f"{totals['tokens']:,} tokens at {totals['tokens'] / (time.perf_counter() - began):,.0f} a second."
+    if totals["drafted"]:
+        summary += f" {totals['accepted'] / totals['drafted']:.0%} of {totals['drafted']:,} drafts were accepted."
+    for reason, limit in (("max_tokens", "--max-tokens"), ("max_length", f"the model's max_length of {max_length:,}")):
+        if totals[reason]:
+            summary += f" {f'{totals[reason]:,} stopped' if as_json else 'Stopped'} at {limit}."
+    print(summary, file=sys.stderr)
+
+
+def _open(out: Path) -> TextIO:
+    try:
+        return out.open("w", encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise UserError(f"--out {out} cannot be written ({error.strerror}). Name another file.") from error

@@ -1,0 +1,1 @@
+"""Running a trained model: logits, scores and the generation engine."""
