@@ -33,6 +33,8 @@ class Manifest(BaseModel, frozen=True):
     stream: str
     """Names the order of documents that `position.samples` counts in."""
     seq_len: int
+    max_length: int
+    """The longest sequences that these weights were ever trained on."""
     frozen: tuple[str, ...] = ()
     """Patterns of the weights that have no optimizer state."""
 

@@ -86,7 +86,7 @@ def open_model(path: str | Path) -> StoredModel:
 
 def _open_checkpoint(folder: Path) -> StoredModel:
     manifest, weights = Manifest.read(folder), CheckpointWeights(folder)
-    return StoredModel(folder, manifest.model, manifest.vocab_size, _tokenizer(folder), manifest.seq_len, weights)
+    return StoredModel(folder, manifest.model, manifest.vocab_size, _tokenizer(folder), manifest.max_length, weights)
 
 
 def _open_export(folder: Path) -> StoredModel:

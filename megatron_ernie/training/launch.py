@@ -53,6 +53,7 @@ class Launch:
             vocab_size=self.vocab_size,
             stream=self.stream_name,
             seq_len=train.seq_len,
+            max_length=max(train.seq_len, self.source.max_length if self.source else 0),
             frozen=train.freeze,
         )
 

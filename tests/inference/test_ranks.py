@@ -1,6 +1,5 @@
 """Real ranks against one."""
 
-
 import pytest
 import torch
 
