@@ -23,7 +23,7 @@ def prompt_ids(request: Request, stored: StoredModel) -> list[int]:
     if isinstance(request.prompt, str):
         if len(request.prompt) > LONGEST_TOKEN * stored.max_length:
             raise UserError(f"the prompt has {len(request.prompt):,} characters, and {limit}")
-        ids = stored.tokenizer.encode_prompt(request.prompt) or [stored.tokenizer.start_id]
+        ids = stored.tokenizer.encode_prompt(request.prompt)
     else:
         try:
             ids = [operator.index(token) for token in request.prompt]

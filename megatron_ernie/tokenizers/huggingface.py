@@ -20,7 +20,10 @@ _CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 _GENERATION = "generation_config.json"
 _TEMPLATE = "chat_template.jinja"
 FILES = (DEFINITION, *_CONFIGS, _GENERATION, _TEMPLATE)
+ALWAYS_STARTS = "start_every_prompt"
+"""Our own key in tokenizer_config.json: the model saw the start token before each document."""
 _KEPT = (
+    ALWAYS_STARTS,
     *(f"{role}_token" for role in ("pad", "unk", "cls", "sep", "mask", "add_bos", "add_eos")),
     *("chat_template", "padding_side", "split_special_tokens", "clean_up_tokenization_spaces"),
 )
@@ -97,7 +100,9 @@ class HuggingFaceTokenizer:
         return np.fromiter(itertools.chain.from_iterable(encoding.ids for encoding in encodings), np.int32), lengths
 
     def encode_prompt(self, text: str) -> list[int]:
-        return self._unaltered.encode(_mended(text)).ids
+        ids = self._unaltered.encode(_mended(text)).ids
+        lacks_start = self.config.get(ALWAYS_STARTS) and ids[:1] != [self.start_id]
+        return [self.start_id, *ids] if lacks_start or not ids else ids
 
     @cached_property
     def _unaltered(self) -> Tokenizer:

@@ -9,7 +9,7 @@ import numpy as np
 from megatron_ernie.errors import UserError
 from megatron_ernie.tokenizers import bpe
 from megatron_ernie.tokenizers.bpe_training import learn_merges
-from megatron_ernie.tokenizers.huggingface import HuggingFaceTokenizer
+from megatron_ernie.tokenizers.huggingface import ALWAYS_STARTS, HuggingFaceTokenizer
 from megatron_ernie.tokenizers.settings import TextTokenizerSettings
 
 DEFAULT_DROPOUT = 0.05
@@ -36,7 +36,7 @@ class TextTokenizer(Protocol):
         """
 
     def encode_prompt(self, text: str) -> list[int]:
-        """The ids of a prompt, with a start token if the tokenizer's makers put one there.
+        """The ids of a prompt, never none: as transformers gives them or, for a new model, after the start token.
 
         Unlike a document, a prompt may spell special tokens, as a chat template does.
         """
@@ -73,4 +73,7 @@ def load_text_tokenizer(name_or_path: str | Path, settings: TextTokenizerSetting
             f"tokenizers.text.dropout cannot apply to {name_or_path}: the dropout of Hugging Face tokenizers takes no "
             "seed, so the run could not be repeated. Remove it."
         )
-    return HuggingFaceTokenizer.load(str(name_or_path), settings.start_token, settings.end_token)
+    tokenizer = HuggingFaceTokenizer.load(str(name_or_path), settings.start_token, settings.end_token)
+    if settings.path:  # A config names it for a new model, whose documents will all begin with the start token.
+        tokenizer.config[ALWAYS_STARTS] = True
+    return tokenizer
