@@ -84,8 +84,12 @@ void forward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bo
 }  // namespace
 }  // namespace ernie::attention
 
-void bind_attention(pybind11::module_& module) {
-  ernie::bind_kernel(module, "attention_forward", &ernie::attention::forward);
-  ernie::bind_kernel(module, "attention_backward", &ernie::attention::backward);
-  ernie::bind_kernel(module, "decode_attention", &ernie::attention::decode);
+namespace ernie {
+
+void bind_attention(pybind11::module_ module) {
+  bind_kernel(module, "attention_forward", &attention::forward);
+  bind_kernel(module, "attention_backward", &attention::backward);
+  bind_kernel(module, "decode_attention", &attention::decode);
 }
+
+}  // namespace ernie

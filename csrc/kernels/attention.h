@@ -211,8 +211,8 @@ class Sums {
 };
 
 void backward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bounds, const Tensor& by_query,
-              float scale, const Tensor& out, const Tensor& lse, const Tensor& grad_out, const Tensor& grad_lse,
-              const Tensor& grad_q, const Tensor& grad_k, const Tensor& grad_v, int64_t threads);
+              const Tensor& by_key, float scale, const Tensor& out, const Tensor& lse, const Tensor& grad_out,
+              const Tensor& grad_lse, const Tensor& grad_q, const Tensor& grad_k, const Tensor& grad_v);
 
 void decode(const Tensor& q, const Tensor& key_cache, const Tensor& value_cache, const Tensor& page_table,
             const Tensor& lengths, float scale, const Tensor& out);

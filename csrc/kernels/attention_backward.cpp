@@ -156,13 +156,13 @@ std::vector<Task> share_out(const Plan& plan, int64_t batches, int64_t kv_heads,
 }  // namespace
 
 void backward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bounds, const Tensor& by_query,
-              float scale, const Tensor& out, const Tensor& lse, const Tensor& grad_out, const Tensor& grad_lse,
-              const Tensor& grad_q, const Tensor& grad_k, const Tensor& grad_v, int64_t threads) {
+              const Tensor& /*by_key*/, float scale, const Tensor& out, const Tensor& lse, const Tensor& grad_out,
+              const Tensor& grad_lse, const Tensor& grad_q, const Tensor& grad_k, const Tensor& grad_v) {
   with_float_type(q, [&]<class T> {
     const Problem<T> in{Inputs<T>(q, k, v, bounds, by_query, scale),
                         Heads<T>(out), Heads<T>(grad_out), Heads<T>(grad_q), Heads<T>(grad_k), Heads<T>(grad_v),
                         lse.data<float>(), grad_lse.data<float>()};
-    const std::vector<Task> tasks = share_out(in.plan, in.batch, in.kv_heads, in.keys, threads);
+    const std::vector<Task> tasks = share_out(in.plan, in.batch, in.kv_heads, in.keys, count_threads());
     parallel_for<Backward<T>>(tasks.size(), [&](int64_t task, Backward<T>& worker) { worker.run(in, tasks[task]); });
   });
 }

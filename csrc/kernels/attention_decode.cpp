@@ -1,9 +1,14 @@
 // Attention of single queries over a paged KV cache. See attention/decode.py.
+#include <numeric>
+
 #include "attention.h"
 #include "parallel.h"
 
 namespace ernie::attention {
 namespace {
+
+// A call with fewer elements of keys than this, counted for each query head, takes a few microseconds.
+constexpr int64_t kBriefElements = 1 << 15;
 
 // One KV head of one row's pages.
 template <class T>
@@ -114,6 +119,7 @@ void decode(const Tensor& q, const Tensor& key_cache, const Tensor& value_cache,
   check_pages(key_cache, page_table, lengths);
   const int64_t page_size = key_cache.sizes[1], kv_heads = key_cache.sizes[2];
   const int64_t group = q.sizes[1] / kv_heads, dim = q.sizes[2];
+  const bool brief = std::accumulate(lengths, lengths + q.sizes[0], int64_t{0}) * q.sizes[1] * dim < kBriefElements;
   with_float_type(q, [&]<class T> {
     const Heads<T> keys(key_cache), values(value_cache);
     T *queries = q.data<T>(), *output = out.data<T>();
@@ -122,7 +128,7 @@ void decode(const Tensor& q, const Tensor& key_cache, const Tensor& value_cache,
       const int32_t* pages = table + row * page_table.sizes[1];
       worker.attend<T>(queries + first, {keys, pages, page_size, lengths[row], head},
                        {values, pages, page_size, lengths[row], head}, group, dim, scale, output + first);
-    });
+    }, brief);
   });
 }
 

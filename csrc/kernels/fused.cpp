@@ -184,13 +184,16 @@ void swiglu_backward(Tensor grad, Tensor gate_up, Tensor grad_gate_up) {
 }
 
 }  // namespace
-}  // namespace ernie
 
-void bind_fused(pybind11::module_& module) {
-  using namespace ernie;
+void bind_fused_loss(pybind11::module_& module);
+
+void bind_fused(pybind11::module_ module) {
   bind_kernel(module, "rms_norm_forward", &rms_norm_forward);
   bind_kernel(module, "rms_norm_backward", &rms_norm_backward);
   bind_kernel(module, "rotate_pairs", &rotate_pairs);
   bind_kernel(module, "swiglu_forward", &swiglu_forward);
   bind_kernel(module, "swiglu_backward", &swiglu_backward);
+  bind_fused_loss(module);
 }
+
+}  // namespace ernie

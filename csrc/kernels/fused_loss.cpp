@@ -159,9 +159,10 @@ void statistics_backward(Tensor hidden, Tensor weight, Tensor targets, Tensor te
 }
 
 }  // namespace
-}  // namespace ernie
 
 void bind_fused_loss(pybind11::module_& module) {
-  ernie::bind_kernel(module, "statistics_forward", &ernie::statistics_forward);
-  ernie::bind_kernel(module, "statistics_backward", &ernie::statistics_backward);
+  bind_kernel(module, "statistics_forward", &statistics_forward);
+  bind_kernel(module, "statistics_backward", &statistics_backward);
 }
+
+}  // namespace ernie

@@ -229,6 +229,44 @@ template <class F, class Sink>
   }
 }
 
+// As `multiply` by Right<F>().set_transposed(source, depth, columns, depth), to the bit, for up to kRows rows. So few
+// do not repay a packed copy: each square of the source is transposed in registers and used at once.
+template <int kRows, class F, class T, class Sink>
+[[gnu::noinline]] void multiply_unpacked(const Left<F>& left, const T* source, int64_t depth, int64_t columns,
+                                         Sink sink) {
+  if constexpr (kRows > 1) {
+    if (left.rows < kRows) return multiply_unpacked<kRows - 1>(left, source, depth, columns, sink);
+  }
+  constexpr int64_t kStep = kLanes * words::kDepth<F>;
+  for (int64_t column = 0; column < columns; column += kLanes, source += kLanes * depth) {
+    Vec sums[kRows] = {};
+    const char* factors = left.start;
+    auto add_square = [&](int64_t d, auto count, auto rest) {
+      WordVec square[kLanes];
+#pragma GCC unroll 16
+      for (int64_t i = 0; i < kLanes; ++i) {
+        __builtin_prefetch(source + kLanes * (depth + d) + i * kStep);
+        square[i] = i < count ? words::along<F>(source + i * depth + d, rest) : WordVec{};
+      }
+      words::transpose(square);
+#pragma GCC unroll 16
+      for (int64_t word = 0; word < kLanes; ++word, factors += left.word_bytes) {
+        if (word * words::kDepth<F> >= rest) break;
+        for (int row = 0; row < kRows; ++row) {
+          const WordVec factor = WordVec{} + read<uint32_t>(factors + row * left.row_bytes);
+          sums[row] = words::multiply_add<F>(sums[row], factor, square[word]);
+        }
+      }
+    };
+    int64_t d = 0;
+    for (; column + kLanes <= columns && d + kStep <= depth; d += kStep) {
+      add_square(d, std::integral_constant<int64_t, kLanes>{}, std::integral_constant<int64_t, kStep>{});
+    }
+    for (; d < depth; d += kStep) add_square(d, columns - column, depth - d);
+    for (int row = 0; row < kRows; ++row) sink(row, column, sums[row], columns - column);
+  }
+}
+
 // A sink that writes the product to target[row * stride + column].
 template <class T>
 auto assign_to(T* target, int64_t stride) {

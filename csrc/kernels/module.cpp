@@ -1,10 +1,11 @@
 // The CPU kernels' Python module. It is built once per instruction set, under the name MODULE_NAME.
 #include <pybind11/pybind11.h>
 
-void bind_attention(pybind11::module_& module);
-void bind_moe(pybind11::module_& module);
-void bind_fused(pybind11::module_& module);
-void bind_fused_loss(pybind11::module_& module);
+namespace ernie {
+void bind_attention(pybind11::module_ module);
+void bind_fused(pybind11::module_ module);
+void bind_moe(pybind11::module_ module);
+}  // namespace ernie
 
 static bool cpu_has_avx512_bf16() {
 #ifdef __x86_64__
@@ -16,8 +17,7 @@ static bool cpu_has_avx512_bf16() {
 
 PYBIND11_MODULE(MODULE_NAME, module) {
   module.def("cpu_has_avx512_bf16", &cpu_has_avx512_bf16);
-  bind_attention(module);
-  bind_moe(module);
-  bind_fused(module);
-  bind_fused_loss(module);
+  ernie::bind_attention(module.def_submodule("attention"));
+  ernie::bind_fused(module.def_submodule("fused"));
+  ernie::bind_moe(module.def_submodule("moe"));
 }

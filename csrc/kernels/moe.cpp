@@ -113,11 +113,7 @@ void quantize_weights(const Tensor& weights, int64_t parts, const Tensor& values
 void bind_moe_products(pybind11::module_& module);
 void bind_moe_router(pybind11::module_& module);
 
-}  // namespace ernie
-
-void bind_moe(pybind11::module_& parent) {
-  using namespace ernie;
-  pybind11::module_ module = parent.def_submodule("moe");
+void bind_moe(pybind11::module_ module) {
   bind_kernel(module, "count", &count);
   bind_kernel(module, "sort", &sort);
   bind_kernel(module, "combine", &combine);
@@ -126,3 +122,5 @@ void bind_moe(pybind11::module_& parent) {
   bind_moe_products(module);
   bind_moe_router(module);
 }
+
+}  // namespace ernie

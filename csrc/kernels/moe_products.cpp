@@ -7,6 +7,8 @@ namespace {
 
 // A task takes this many rows, which stay in the L2 cache. It is a multiple of kBlock, as 128x1 scales need.
 constexpr int64_t kChunk = 256;
+// With this few rows, as in generation, an expert's weights are multiplied where they lie.
+constexpr int kFewRows = 6;
 
 template <class Body>
 void with_factor_type(const Operand& operand, Body&& body) {
@@ -17,6 +19,17 @@ void with_factor_type(const Operand& operand, Body&& body) {
 // The number of an expert's rows in the chunk that begins at row `begin`.
 int64_t chunk_rows(const Layout& layout, int64_t expert, int64_t begin) {
   return std::min(kChunk, layout.offsets[expert + 1] - begin);
+}
+
+// Each chunk's expert and first row.
+std::vector<std::pair<int64_t, int64_t>> list_chunks(const Layout& layout) {
+  std::vector<std::pair<int64_t, int64_t>> chunks;
+  for (int64_t expert = 0; expert < layout.experts; ++expert) {
+    for (int64_t row = layout.offsets[expert]; row < layout.offsets[expert + 1]; row += kChunk) {
+      chunks.emplace_back(expert, row);
+    }
+  }
+  return chunks;
 }
 
 // One side of a product: rows of `length` elements, stored either in the layout's order or once per token.
@@ -55,16 +68,24 @@ class Weights {
       : columns(operand.first.sizes[1]), depth(operand.first.sizes[2]), operand_(operand),
         column_blocks_{column_part}, depth_blocks_{depth_part} {}
 
+  bool is_dense_in_depth() const { return operand_.first.strides[2] == 1; }
+
+  // Calls `body(matrix)` with the expert's values. FP8 is dequantised into `buffer`.
+  template <class F, class Body>
+  void with_matrix(int64_t expert, Buffer<F>& buffer, Body body) const {
+    if (operand_.second) return body(dequantize(expert, buffer.reserve(columns * depth)));
+    with_float_type(operand_.first, [&]<class T> {
+      if constexpr (std::is_same_v<F, float> || std::is_same_v<F, T>) {
+        body(operand_.first.data<T>() + expert * columns * depth);
+      }
+    });
+  }
+
   template <class F>
   void pack(int64_t expert, Right<F>& right, Buffer<F>& buffer) const {
-    const Tensor& values = operand_.first;
-    auto set = [&](const auto* matrix) {
-      if (values.strides[2] == 1) return void(right.set_transposed(matrix, depth, columns, values.strides[1]));
-      right.set(matrix, depth, columns, values.strides[2]);
-    };
-    if (operand_.second) return set(dequantize(expert, buffer.reserve(columns * depth)));
-    with_float_type(values, [&]<class T> {
-      if constexpr (std::is_same_v<F, float> || std::is_same_v<F, T>) set(values.data<T>() + expert * columns * depth);
+    with_matrix(expert, buffer, [&](const auto* matrix) {
+      if (is_dense_in_depth()) return void(right.set_transposed(matrix, depth, columns, depth));
+      right.set(matrix, depth, columns, operand_.first.strides[2]);
     });
   }
 
@@ -100,12 +121,15 @@ void for_each_product(const Operand& rows, bool by_token, const Operand& matrice
   const Side side(rows, by_token);
   const Weights weights(matrices, column_part, side.rows.width);
   const Rows all_weights(matrices);
-  std::vector<std::pair<int64_t, int64_t>> tasks;
-  for (int64_t expert = 0; expert < layout.experts; ++expert) {
-    for (int64_t row = layout.offsets[expert]; row < layout.offsets[expert + 1]; row += kChunk) {
-      tasks.emplace_back(expert, row);
-    }
-  }
+  const auto tasks = list_chunks(layout);
+  const int64_t columns = weights.columns, depth = weights.depth;
+  auto prefetch = [&](int64_t begin, int64_t count, int64_t expert, int64_t next, Prefetcher& prefetcher) {
+    for (const Side& other : touched) prefetcher.add(other.rows.bytes(begin * other.length, count * other.length));
+    if (next < 0) return;
+    const auto [next_expert, row] = tasks[next];
+    side.prefetch(layout, row, chunk_rows(layout, next_expert, row), 0, depth, prefetcher);
+    if (next_expert != expert) prefetcher.add(all_weights.bytes(next_expert * columns * depth, columns * depth));
+  };
   with_factor_type(rows, [&]<class F> {
     struct Scratch {
       int64_t packed_expert = -1;
@@ -115,22 +139,21 @@ void for_each_product(const Operand& rows, bool by_token, const Operand& matrice
       Buffer<float> sums;
       Prefetcher prefetcher;
     };
-    const int64_t columns = weights.columns, depth = weights.depth;
     parallel_with_next<Scratch>(tasks.size(), [&](int64_t task, int64_t next, Scratch& scratch) {
       const auto [expert, begin] = tasks[task];
       const int64_t count = chunk_rows(layout, expert, begin);
-      if (scratch.packed_expert != expert) weights.pack(expert, scratch.right, scratch.dequantized);
-      scratch.packed_expert = expert;
       scratch.left.set(side.gather(layout, begin, count, 0, depth, scratch.gathered), count, depth, depth);
       float* sums = scratch.sums.reserve((kChunk + 2) * columns);
-      Prefetcher& prefetcher = scratch.prefetcher;
-      for (const Side& other : touched) prefetcher.add(other.rows.bytes(begin * other.length, count * other.length));
-      if (next >= 0) {
-        const auto [next_expert, row] = tasks[next];
-        side.prefetch(layout, row, chunk_rows(layout, next_expert, row), 0, depth, prefetcher);
-        if (next_expert != expert) prefetcher.add(all_weights.bytes(next_expert * columns * depth, columns * depth));
+      if (count <= kFewRows && weights.is_dense_in_depth()) {
+        weights.with_matrix(expert, scratch.dequantized, [&](const auto* matrix) {
+          multiply_unpacked<kFewRows>(scratch.left, matrix, depth, columns, assign_to(sums, columns));
+        });
+      } else {
+        if (scratch.packed_expert != expert) weights.pack(expert, scratch.right, scratch.dequantized);
+        scratch.packed_expert = expert;
+        prefetch(begin, count, expert, next, scratch.prefetcher);
+        scratch.prefetcher.multiply(scratch.left, scratch.right, assign_to(sums, columns));
       }
-      prefetcher.multiply(scratch.left, scratch.right, assign_to(sums, columns));
       for (int64_t i = 0; i < count; ++i) finish(begin + i, sums + i * columns, sums + kChunk * columns);
     });
   });

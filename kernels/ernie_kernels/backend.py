@@ -6,6 +6,14 @@ import os
 from types import ModuleType
 
 import torch
+from torch import Tensor
+
+
+def kernels_for(tensor: Tensor, family: str) -> ModuleType:
+    """A family's Triton or C++ kernels, which have the same names and arguments. Triton is imported only here."""
+    if uses_triton(tensor.device):
+        return importlib.import_module(f"ernie_kernels.{family}.gpu")
+    return getattr(native(), family)
 
 
 def uses_triton(device: torch.device) -> bool:

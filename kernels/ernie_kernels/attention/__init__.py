@@ -1,7 +1,7 @@
 """Attention under a mask of row intervals per key, which skips the tiles that the mask hides."""
 
 from ernie_kernels.attention.decode import decode_attention
+from ernie_kernels.attention.flashmask import flashmask_attention
 from ernie_kernels.attention.mask import ColumnMask
-from ernie_kernels.attention.ops import flashmask_attention
 
 __all__ = ["ColumnMask", "decode_attention", "flashmask_attention"]

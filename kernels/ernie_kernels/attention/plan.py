@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ernie_kernels.library import define_op
+
 TILE = 128
 """The side of a tile. A kernel may walk a tile in smaller blocks."""
 
@@ -14,7 +16,17 @@ def count_tiles(length: int) -> int:
     return (length + TILE - 1) // TILE
 
 
-@torch.library.custom_op("ernie::plan_tiles", mutates_args=())
+def _allocate_plan(intervals: Tensor, queries: int) -> tuple[Tensor, Tensor, Tensor]:
+    batch, keys, ranges, _ = intervals.shape
+    query_tiles, key_tiles = count_tiles(queries), count_tiles(keys)
+    return (
+        intervals.new_empty(batch, ranges, 2, key_tiles * TILE),
+        intervals.new_empty(batch, query_tiles, HEADER + key_tiles),
+        intervals.new_empty(batch, key_tiles, HEADER + query_tiles),
+    )
+
+
+@define_op(_allocate_plan)
 def plan_tiles(intervals: Tensor, queries: int) -> tuple[Tensor, Tensor, Tensor]:
     """Turn `intervals` [batch, keys, R, 2] into what the kernels read, all int32, without a host sync.
 
@@ -28,17 +40,6 @@ def plan_tiles(intervals: Tensor, queries: int) -> tuple[Tensor, Tensor, Tensor]
     bounds = edges.permute(0, 2, 3, 1).clone(memory_format=torch.contiguous_format)
     bounds[:, :, 1] -= bounds[:, :, 0]
     return bounds, _list_tiles(pairs.mT), _list_tiles(pairs)
-
-
-@plan_tiles.register_fake
-def _(intervals: Tensor, queries: int) -> tuple[Tensor, Tensor, Tensor]:
-    batch, keys, ranges, _ = intervals.shape
-    query_tiles, key_tiles = count_tiles(queries), count_tiles(keys)
-    return (
-        intervals.new_empty(batch, ranges, 2, key_tiles * TILE),
-        intervals.new_empty(batch, query_tiles, HEADER + key_tiles),
-        intervals.new_empty(batch, key_tiles, HEADER + query_tiles),
-    )
 
 
 def _make_disjoint(intervals: Tensor) -> Tensor:

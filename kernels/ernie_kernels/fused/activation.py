@@ -2,10 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ernie_kernels.fused.dispatch import check_floats, kernels_for
+from ernie_kernels import backend
+from ernie_kernels.inputs import (
+    check_floats,
+)
+from ernie_kernels.library import define_op
 
 
 def swiglu(gate_up: Tensor) -> Tensor:
@@ -20,28 +23,25 @@ def _allocate(gate_up: Tensor) -> Tensor:
     return gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
 
 
-@torch.library.custom_op("ernie::swiglu", mutates_args=())
-def _swiglu(gate_up: Tensor) -> Tensor:
-    out = _allocate(gate_up)
-    if out.numel():
-        with kernels_for(gate_up, "activation") as kernels:
-            kernels.swiglu_forward(gate_up.contiguous(), out)
-    return out
-
-
-@torch.library.custom_op("ernie::swiglu_backward", mutates_args=())
-def _swiglu_backward(grad: Tensor, gate_up: Tensor) -> Tensor:
-    grad_gate_up = gate_up.new_empty(gate_up.shape)
-    if grad.numel():
-        with kernels_for(gate_up, "activation") as kernels:
-            kernels.swiglu_backward(grad.contiguous(), gate_up.contiguous(), grad_gate_up)
-    return grad_gate_up
-
-
 def _save(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-_swiglu.register_fake(_allocate)
-_swiglu_backward.register_fake(lambda grad, gate_up: gate_up.new_empty(gate_up.shape))
-_swiglu.register_autograd(lambda ctx, grad: _swiglu_backward(grad, *ctx.saved_tensors), setup_context=_save)
+def _gradients(ctx: Any, grad: Tensor) -> Tensor:
+    return _swiglu_backward(grad, *ctx.saved_tensors)
+
+
+@define_op(_allocate, save=_save, backward=_gradients)
+def _swiglu(gate_up: Tensor) -> Tensor:
+    out = _allocate(gate_up)
+    if out.numel():
+        backend.kernels_for(gate_up, "fused").swiglu_forward(gate_up.contiguous(), out)
+    return out
+
+
+@define_op(lambda grad, gate_up: gate_up.new_empty(gate_up.shape))
+def _swiglu_backward(grad: Tensor, gate_up: Tensor) -> Tensor:
+    grad_gate_up = gate_up.new_empty(gate_up.shape)
+    if grad.numel():
+        backend.kernels_for(gate_up, "fused").swiglu_backward(grad.contiguous(), gate_up.contiguous(), grad_gate_up)
+    return grad_gate_up

@@ -1,19 +1,22 @@
 """The output projection and cross-entropy as one op, which holds only a tile of the logits at a time."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ernie_kernels.fused.dispatch import check_floats, check_one_device, kernels_for
-
-
-class TokenScores(NamedTuple):
-    """One fp32 number per token each, in nats. Both are 0 where the target is negative."""
-
-    log_probs: Tensor
-    entropy: Tensor
+from ernie_kernels import backend
+from ernie_kernels.fused.statistics import TokenScores, merge_statistics
+from ernie_kernels.inputs import (
+    check_accumulator,
+    check_floats,
+    check_ids,
+    check_one_device,
+    check_one_dtype,
+    follow_autocast,
+)
+from ernie_kernels.library import define_op
 
 
 def linear_cross_entropy(
@@ -47,42 +50,21 @@ def logit_statistics(
     return _checked_statistics(hidden, weight, targets, vocab_start, temperature, accumulate_into)
 
 
-def merge_statistics(statistics: Tensor) -> TokenScores:
-    """The scores over a whole vocabulary, from the `logit_statistics` of all its shards [shards, ..., 3]."""
-    if statistics.ndim < 2 or statistics.shape[-1] != 3 or statistics.shape[0] == 0:
-        raise ValueError(f"statistics must be [shards, tokens, 3], not {list(statistics.shape)}; stack the shards'")
-    ignored = statistics[..., 0].isneginf().all(0)
-    log_sum, target, mean = join_shards(statistics.masked_fill(ignored[..., None], 0))
-    return TokenScores((target - log_sum).masked_fill(ignored, 0), (log_sum - mean).masked_fill(ignored, 0))
-
-
-def join_shards(statistics: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The three statistics of the union of shards [shards, ..., 3]."""
-    log_sums, targets, means = statistics.unbind(-1)
-    return log_sums.logsumexp(0), targets.sum(0), (log_sums.softmax(0) * means).sum(0)
-
-
 def _checked_statistics(
     hidden: Tensor, weight: Tensor, targets: Tensor, vocab_start: int | None, temperature: float, bucket: Tensor | None
 ) -> Tensor:
     check_floats(hidden=hidden, weight=weight)
     check_one_device(hidden=hidden, targets=targets)
-    if torch.is_autocast_enabled(hidden.device.type):
-        dtype = torch.get_autocast_dtype(hidden.device.type)
-        hidden, weight = hidden.to(dtype), weight.to(dtype)
-    if hidden.dtype != weight.dtype:
-        raise ValueError(f"hidden is {hidden.dtype} but weight is {weight.dtype}; cast one of them, or use autocast")
+    check_ids("targets", targets)
+    hidden, weight = follow_autocast(hidden, weight)
+    check_one_dtype(hidden=hidden, weight=weight)
     if weight.ndim != 2 or weight.numel() == 0 or hidden.shape != (*targets.shape, weight.shape[1]):
         shapes = f"{list(hidden.shape)}, {list(weight.shape)} and {list(targets.shape)}"
         raise ValueError(f"hidden must be [..., width], weight [vocabulary, width] and targets [...], not {shapes}")
-    if targets.dtype not in (torch.int32, torch.int64):
-        raise ValueError(f"targets are {targets.dtype}; they must be ids in int32 or int64")
     if not 0 < temperature < math.inf:
         raise ValueError(f"temperature is {temperature}; it must be positive and finite")
     if bucket is not None:
-        check_one_device(weight=weight, accumulate_into=bucket)
-        if bucket.dtype != torch.float32 or bucket.shape != weight.shape or not bucket.is_contiguous():
-            raise ValueError(f"accumulate_into must be contiguous float32 of the weight's shape, {list(weight.shape)}")
+        check_accumulator(bucket, weight)
     inputs = (hidden.reshape(-1, weight.shape[1]), weight, targets.reshape(-1), vocab_start, temperature)
     statistics = _logit_statistics(*inputs) if bucket is None else _Accumulating.apply(bucket, *inputs)
     return statistics.view(*targets.shape, 3)
@@ -102,17 +84,33 @@ def _local_targets(targets: Tensor, vocab_start: int | None, weight: Tensor) -> 
     return (targets - (vocab_start or 0)).clamp(-1, len(weight)).int()
 
 
-@torch.library.custom_op("ernie::logit_statistics", mutates_args=())
+def _allocate(hidden: Tensor, *_: object) -> Tensor:
+    return hidden.new_empty(hidden.shape[0], 3, dtype=torch.float32)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    hidden, weight, targets, ctx.vocab_start, ctx.temperature = inputs
+    ctx.save_for_backward(hidden, weight, targets, output)
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    hidden, weight, *others = ctx.saved_tensors
+    sums = weight.new_zeros(weight.shape, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+    grad_hidden = _logit_statistics_backward(grad, hidden, weight, *others, ctx.vocab_start, ctx.temperature, sums)
+    return grad_hidden, None if sums is None else sums.to(weight.dtype), None, None, None
+
+
+@define_op(_allocate, save=_save, backward=_gradients)
 def _logit_statistics(
     hidden: Tensor, weight: Tensor, targets: Tensor, vocab_start: int | None, temperature: float
 ) -> Tensor:
     """With no `vocab_start`, the weight is the whole vocabulary."""
     if vocab_start is None:
         _refuse_unknown(targets, len(weight))
-    statistics = hidden.new_empty(len(hidden), 3, dtype=torch.float32)
+    statistics = _allocate(hidden)
     local = _local_targets(targets, vocab_start, weight)
-    with kernels_for(hidden, "loss") as kernels:
-        kernels.statistics_forward(hidden.contiguous(), weight.contiguous(), local, statistics, 1 / temperature)
+    kernels = backend.kernels_for(hidden, "fused")
+    kernels.statistics_forward(hidden.contiguous(), weight.contiguous(), local, statistics, 1 / temperature)
     ignored = targets < 0
     statistics.masked_fill_(ignored[:, None], 0)[:, 0].masked_fill_(ignored, -math.inf)
     return statistics
@@ -136,23 +134,14 @@ def _logit_statistics_backward(
     terms = torch.stack([log_sum.masked_fill(ignored, math.inf), pull + slope * (1 - mean), slope, hit])
     local = _local_targets(targets, vocab_start, weight)
     grad_hidden, sums = hidden.new_empty(hidden.shape), hidden.new_zeros(hidden.shape, dtype=torch.float32)
-    with kernels_for(hidden, "loss") as kernels:
-        kernels.statistics_backward(
-            hidden.contiguous(), weight.contiguous(), local, terms, sums, grad_weight, 1 / temperature
-        )
+    kernels = backend.kernels_for(hidden, "fused")
+    kernels.statistics_backward(
+        hidden.contiguous(), weight.contiguous(), local, terms, sums, grad_weight, 1 / temperature
+    )
     return grad_hidden.copy_(sums)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    hidden, weight, targets, ctx.vocab_start, ctx.temperature = inputs
-    ctx.save_for_backward(hidden, weight, targets, output)
-
-
-def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    hidden, weight, *others = ctx.saved_tensors
-    sums = weight.new_zeros(weight.shape, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-    grad_hidden = _logit_statistics_backward(grad, hidden, weight, *others, ctx.vocab_start, ctx.temperature, sums)
-    return grad_hidden, None if sums is None else sums.to(weight.dtype), None, None, None
+_logit_statistics_backward.register_fake(lambda grad, hidden, *_: hidden.new_empty(hidden.shape))
 
 
 class _Accumulating(torch.autograd.Function):
@@ -172,8 +161,3 @@ class _Accumulating(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden = _logit_statistics_backward(grad, *ctx.saved_tensors, ctx.vocab_start, ctx.temperature, ctx.bucket)
         return None, grad_hidden, None, None, None, None
-
-
-_logit_statistics.register_fake(lambda hidden, *_: hidden.new_empty(hidden.shape[0], 3, dtype=torch.float32))
-_logit_statistics_backward.register_fake(lambda grad, hidden, *_: hidden.new_empty(hidden.shape))
-_logit_statistics.register_autograd(_gradients, setup_context=_save)

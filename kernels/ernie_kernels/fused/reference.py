@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ernie_kernels.fused.loss import TokenScores
+from ernie_kernels.fused.statistics import TokenScores
 
 
 def _widen(x: Tensor) -> Tensor:

@@ -6,7 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ernie_kernels.fused.dispatch import check_floats, kernels_for
+from ernie_kernels import backend
+from ernie_kernels.inputs import (
+    check_floats,
+)
+from ernie_kernels.library import define_op
 
 
 def rotary_table(
@@ -55,16 +59,6 @@ def uni_rope(x: Tensor, table: Tensor) -> Tensor:
     return _uni_rope(x, table, False)
 
 
-@torch.library.custom_op("ernie::uni_rope", mutates_args=())
-def _uni_rope(x: Tensor, table: Tensor, inverse: bool) -> Tensor:
-    out = x.new_empty(x.shape)
-    if x.numel():
-        tokens = (x if x.stride(-1) == 1 else x.contiguous()).flatten(0, -3)
-        with kernels_for(x, "rotary") as kernels:
-            kernels.rotate_pairs(tokens, table.contiguous().view(-1, x.shape[-1]), out, -1.0 if inverse else 1.0)
-    return out
-
-
 def _save(ctx: Any, inputs: tuple[Tensor, Tensor, bool], output: Tensor) -> None:
     _, table, ctx.inverse = inputs
     ctx.save_for_backward(table)
@@ -74,5 +68,11 @@ def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return _uni_rope(grad, *ctx.saved_tensors, not ctx.inverse), None, None
 
 
-_uni_rope.register_fake(lambda x, table, inverse: x.new_empty(x.shape))
-_uni_rope.register_autograd(_gradients, setup_context=_save)
+@define_op(lambda x, *_: x.new_empty(x.shape), save=_save, backward=_gradients)
+def _uni_rope(x: Tensor, table: Tensor, inverse: bool) -> Tensor:
+    out = x.new_empty(x.shape)
+    if x.numel():
+        tokens = (x if x.stride(-1) == 1 else x.contiguous()).flatten(0, -3)
+        kernels = backend.kernels_for(x, "fused")
+        kernels.rotate_pairs(tokens, table.contiguous().view(-1, x.shape[-1]), out, -1.0 if inverse else 1.0)
+    return out

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 from ernie_kernels import backend
-from ernie_kernels.moe.operands import FP8, Operand, check_devices, check_float, count_blocks, kernels_for
+from ernie_kernels.inputs import (
+    FLOAT_TYPES,
+    check_floats,
+    check_one_device,
+)
+from ernie_kernels.library import define_op
+from ernie_kernels.moe.operands import FP8, Operand, count_blocks
 
 
 class QuantizedExperts(NamedTuple):
@@ -35,9 +41,9 @@ def quantize_experts(w_gate_up: Tensor, w_down: Tensor) -> QuantizedExperts:
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """Cast x [..., d] in blocks of 1x128: FP8 values [..., d] and fp32 scales [..., ceil(d / 128)], no gradients."""
-    check_float("x", x.dtype)
+    check_floats(x=x)
     if x.ndim == 0 or x.shape[-1] == 0:
-        raise ValueError(f"x must be [..., d] with d of at least 1, not {list(x.shape)}.")
+        raise ValueError(f"x must be [..., d] with d of at least 1, not {list(x.shape)}")
     values, scales = _quantize_rows(x.detach())
     return values.view(FP8), scales
 
@@ -45,42 +51,41 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 def dequantize_rows(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """What the result of `quantize_rows` stands for, as `dtype` [..., d]."""
     if values.dtype != FP8 or scales.dtype != torch.float32:
-        raise ValueError(f"values and scales must be {FP8} and torch.float32, not {values.dtype} and {scales.dtype}.")
+        raise ValueError(f"values and scales must be {FP8} and torch.float32, not {values.dtype} and {scales.dtype}")
     if (
         values.ndim == 0
         or values.shape[-1] == 0
         or scales.shape != (*values.shape[:-1], count_blocks(values.shape[-1]))
     ):
         raise ValueError(
-            f"values {list(values.shape)} and scales {list(scales.shape)} must be [..., d] and [..., ceil(d / 128)]."
+            f"values {list(values.shape)} and scales {list(scales.shape)} must be [..., d] and [..., ceil(d / 128)]"
         )
-    check_float("dtype", dtype)
-    check_devices(values=values, scales=scales)
+    if dtype not in FLOAT_TYPES:
+        raise ValueError(f"dtype is {dtype}; it must be float32, bfloat16 or float16")
+    check_one_device(values=values, scales=scales)
     return _dequantize_rows(values.view(torch.uint8), scales.detach(), dtype)
 
 
 def check_weights(w_gate_up: Tensor, w_down: Tensor) -> None:
-    check_float("w_gate_up", w_gate_up.dtype)
-    check_float("w_down", w_down.dtype)
-    check_devices(w_gate_up=w_gate_up, w_down=w_down)
+    check_floats(w_gate_up=w_gate_up, w_down=w_down)
     if w_down.ndim != 3 or w_gate_up.shape != (w_down.shape[0], 2 * w_down.shape[2], w_down.shape[1]):
         raise ValueError(
-            f"w_gate_up {list(w_gate_up.shape)} and w_down {list(w_down.shape)} must be [E, 2n, d] and [E, d, n]."
+            f"w_gate_up {list(w_gate_up.shape)} and w_down {list(w_down.shape)} must be [E, 2n, d] and [E, d, n]"
         )
     if w_down.numel() == 0 or w_gate_up.shape[1] * w_gate_up.shape[2] >= 2**31:
-        raise ValueError(f"w_gate_up is {list(w_gate_up.shape)}. No size may be 0, and 2n * d must be under 2^31.")
+        raise ValueError(f"w_gate_up is {list(w_gate_up.shape)}; no size may be 0, and 2n * d must be under 2^31")
 
 
 def check_quantized(quantized: QuantizedExperts, w_gate_up: Tensor, w_down: Tensor) -> None:
     expected = (*_weight_shapes(w_gate_up, 2), *_weight_shapes(w_down, 1))
     for tensor, shape, dtype in zip(quantized, expected, (torch.uint8, torch.float32, torch.uint8) * 2, strict=True):
         if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, w_down.device) or not tensor.is_contiguous():
-            raise ValueError("quantized does not fit these weights. Pass quantize_experts(w_gate_up, w_down).")
+            raise ValueError("quantized does not fit these weights; pass quantize_experts(w_gate_up, w_down)")
 
 
 def check_card(device: torch.device) -> None:
     if backend.uses_triton(device) and (capability := backend.capability(device)) < 89:
-        raise ValueError(f"FP8 needs a GPU of sm_89 or newer (Ada, Hopper), and this one is sm_{capability}. Use bf16.")
+        raise ValueError(f"FP8 needs a GPU of sm_89 or newer (Ada, Hopper), and this one is sm_{capability}; use bf16")
 
 
 def as_operand(rows: Tensor, fp8: bool) -> Operand:
@@ -89,46 +94,33 @@ def as_operand(rows: Tensor, fp8: bool) -> Operand:
         return Operand(rows.contiguous())
     check_card(rows.device)
     result = Operand.empty(rows, tuple(rows.shape), fp8)
-    with kernels_for(rows) as kernels:
-        kernels.convert_rows(Operand(rows.contiguous()), result)
+    backend.kernels_for(rows, "moe").convert_rows(Operand(rows.contiguous()), result)
     return result
 
 
-@torch.library.custom_op("ernie::quantize_rows", mutates_args=())
+def _empty_codes(x: Tensor) -> tuple[Tensor, ...]:
+    return tuple(Operand.empty(x, tuple(x.shape), fp8=True).tensors())
+
+
+@define_op(_empty_codes)
 def _quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     values, scales = as_operand(x, fp8=True).tensors()
     return values, scales
 
 
-@_quantize_rows.register_fake
-def _(x: Tensor) -> tuple[Tensor, ...]:
-    return tuple(Operand.empty(x, tuple(x.shape), fp8=True).tensors())
-
-
-@torch.library.custom_op("ernie::dequantize_rows", mutates_args=())
-def _dequantize_rows(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    check_card(values.device)
-    result = values.new_empty(values.shape, dtype=dtype)
-    with kernels_for(values) as kernels:
-        kernels.convert_rows(Operand.from_tensors(values.contiguous(), scales.contiguous()), Operand(result))
-    return result
-
-
-@_dequantize_rows.register_fake
-def _(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+def _empty_rows(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return values.new_empty(values.shape, dtype=dtype)
 
 
-@torch.library.custom_op("ernie::quantize_weights", mutates_args=())
-def _quantize_weights(weights: Tensor, parts: int) -> tuple[Tensor, Tensor, Tensor]:
-    check_card(weights.device)
-    values, scales, transposed = _empty_weights(weights, parts)
-    with kernels_for(weights) as kernels:
-        kernels.quantize_weights(weights.contiguous(), parts, values.view(FP8), scales, transposed.view(FP8))
-    return values, scales, transposed
+@define_op(_empty_rows)
+def _dequantize_rows(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    check_card(values.device)
+    result = _empty_rows(values, scales, dtype)
+    kernels = backend.kernels_for(values, "moe")
+    kernels.convert_rows(Operand.from_tensors(values.contiguous(), scales.contiguous()), Operand(result))
+    return result
 
 
-@_quantize_weights.register_fake
 def _empty_weights(weights: Tensor, parts: int) -> tuple[Tensor, Tensor, Tensor]:
     values, scales, transposed = _weight_shapes(weights, parts)
     return (
@@ -136,6 +128,15 @@ def _empty_weights(weights: Tensor, parts: int) -> tuple[Tensor, Tensor, Tensor]
         weights.new_empty(scales, dtype=torch.float32),
         weights.new_empty(transposed, dtype=torch.uint8),
     )
+
+
+@define_op(_empty_weights)
+def _quantize_weights(weights: Tensor, parts: int) -> tuple[Tensor, Tensor, Tensor]:
+    check_card(weights.device)
+    values, scales, transposed = _empty_weights(weights, parts)
+    kernels = backend.kernels_for(weights, "moe")
+    kernels.quantize_weights(weights.contiguous(), parts, values.view(FP8), scales, transposed.view(FP8))
+    return values, scales, transposed
 
 
 def _weight_shapes(weights: Tensor, parts: int) -> tuple[tuple[int, int, int], ...]:

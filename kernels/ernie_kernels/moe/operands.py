@@ -1,17 +1,10 @@
-"""What the ops hand to their kernels. The Triton and the C++ kernels have the same names and arguments."""
+"""What the ops hand to their kernels."""
 
-import contextlib
-import importlib
-from collections.abc import Iterator
-from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ernie_kernels import backend
-
-FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 FP8 = torch.float8_e4m3fn
 BLOCK = 128
 """FP8 values share a scale over this many elements of a row, or over a square of this side in a weight."""
@@ -54,35 +47,11 @@ class Layout(NamedTuple):
     offsets: Tensor
     """[experts + 1]: each expert's first row, then the number of rows."""
 
+    @classmethod
+    def empty(cls, ids: Tensor, experts: int) -> "Layout":
+        shapes = (ids.numel(),), ids.shape, (experts + 1,)
+        return cls(*[ids.new_empty(shape, dtype=torch.int32) for shape in shapes])
+
 
 def count_blocks(size: int) -> int:
     return (size + BLOCK - 1) // BLOCK
-
-
-@contextlib.contextmanager
-def kernels_for(tensor: Tensor) -> Iterator[ModuleType]:
-    """The kernels for the tensor's device, which is made current: Triton launches there, wherever the data is."""
-    if backend.uses_triton(tensor.device):
-        with torch.cuda.device_of(tensor):
-            yield importlib.import_module("ernie_kernels.moe.gpu")
-    else:
-        yield backend.native().moe
-
-
-def check_float(name: str, dtype: torch.dtype) -> None:
-    if dtype not in FLOAT_TYPES:
-        raise ValueError(f"{name} is {dtype}. Use float32, bfloat16 or float16.")
-
-
-def check_ids(name: str, ids: Tensor) -> None:
-    if ids.dtype not in (torch.int32, torch.int64):
-        raise ValueError(f"{name} is {ids.dtype}. Cast it to int32 or int64.")
-    if ids.numel() > 2**30:
-        raise ValueError(f"{name} has {ids.numel()} entries, and the limit is 2^30. Split the batch.")
-
-
-def check_devices(**tensors: Tensor | None) -> None:
-    (first, device), *others = [(name, tensor.device) for name, tensor in tensors.items() if tensor is not None]
-    for name, other in others:
-        if other != device:
-            raise ValueError(f"{name} is on {other} and {first} on {device}. Move them to one device.")

@@ -3,7 +3,12 @@
 import torch
 from torch import Tensor
 
-from ernie_kernels.moe.operands import Layout, check_float, kernels_for
+from ernie_kernels import backend
+from ernie_kernels.inputs import (
+    check_floats,
+)
+from ernie_kernels.library import define_op
+from ernie_kernels.moe.operands import Layout
 
 
 class Packing:
@@ -14,7 +19,7 @@ class Packing:
 
     def __init__(self, wanted: Tensor) -> None:
         if wanted.ndim != 2 or wanted.dtype != torch.bool or wanted.shape[1] == 0:
-            raise ValueError(f"wanted must be bool [rows, destinations], not {wanted.dtype} {list(wanted.shape)}.")
+            raise ValueError(f"wanted must be bool [rows, destinations], not {wanted.dtype} {list(wanted.shape)}")
         self.layout = _sort_by_destination(wanted)
         self.sources = self.layout[0] // wanted.shape[1]
 
@@ -26,33 +31,28 @@ class Packing:
 
     def sum(self, packed: Tensor) -> Tensor:
         """[rows, width]: each row's copies in `packed`, summed in fp32 in a fixed order."""
-        check_float("packed", packed.dtype)
+        check_floats(packed=packed)
         return _sum_copies(packed.detach(), self.layout)
 
 
-@torch.library.custom_op("ernie::sort_by_destination", mutates_args=())
+def _blank_layout(wanted: Tensor) -> list[Tensor]:
+    return [part.zero_() for part in Layout.empty(wanted, wanted.shape[1])]
+
+
+@define_op(_blank_layout)
 def _sort_by_destination(wanted: Tensor) -> list[Tensor]:
     layout = _blank_layout(wanted)
     destinations = torch.arange(wanted.shape[1], dtype=torch.int32, device=wanted.device)
-    with kernels_for(wanted) as kernels:
-        kernels.sort(torch.where(wanted, destinations, -1).contiguous(), Layout(*layout))
+    backend.kernels_for(wanted, "moe").sort(torch.where(wanted, destinations, -1).contiguous(), Layout(*layout))
     return layout
 
 
-@_sort_by_destination.register_fake
-def _blank_layout(wanted: Tensor) -> list[Tensor]:
-    shapes = (wanted.numel(),), wanted.shape, (wanted.shape[1] + 1,)
-    return [wanted.new_zeros(shape, dtype=torch.int32) for shape in shapes]
-
-
-@torch.library.custom_op("ernie::sum_copies", mutates_args=())
-def _sum_copies(packed: Tensor, layout: list[Tensor]) -> Tensor:
-    sums = _empty_sums(packed, layout)
-    with kernels_for(packed) as kernels:
-        kernels.combine(packed.contiguous(), Layout(*layout), sums)
-    return sums
-
-
-@_sum_copies.register_fake
 def _empty_sums(packed: Tensor, layout: list[Tensor]) -> Tensor:
     return packed.new_empty(Layout(*layout).rows.shape[0], packed.shape[1])
+
+
+@define_op(_empty_sums)
+def _sum_copies(packed: Tensor, layout: list[Tensor]) -> Tensor:
+    sums = _empty_sums(packed, layout)
+    backend.kernels_for(packed, "moe").combine(packed.contiguous(), Layout(*layout), sums)
+    return sums

@@ -5,7 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ernie_kernels.moe.operands import check_devices, check_float, check_ids, kernels_for
+from ernie_kernels import backend
+from ernie_kernels.inputs import (
+    check_floats,
+    check_ids,
+    check_one_device,
+)
+from ernie_kernels.library import define_op
 
 FLOOR = 1e-12
 """The least sum by which the chosen probabilities are divided."""
@@ -22,21 +28,21 @@ def route(
     are chosen, and if those run out the remaining ids are -1. `forced_ids` [T, top_k] replaces the choice; ids there
     that are out of range come back as -1. An id of -1 has weight 0.
     """
-    check_float("logits", logits.dtype)
-    check_devices(logits=logits, bias=bias, expert_mask=expert_mask, forced_ids=forced_ids)
+    check_floats(logits=logits)
+    check_one_device(logits=logits, bias=bias, expert_mask=expert_mask, forced_ids=forced_ids)
     if logits.ndim != 2 or not 1 <= logits.shape[1] <= MAX_EXPERTS:
-        raise ValueError(f"logits must be [T, E] with 1 to {MAX_EXPERTS} experts, not {list(logits.shape)}.")
+        raise ValueError(f"logits must be [T, E] with 1 to {MAX_EXPERTS} experts, not {list(logits.shape)}")
     tokens, experts = logits.shape
     if not 1 <= top_k <= experts:
-        raise ValueError(f"top_k is {top_k}. With {experts} experts it must be from 1 to {experts}.")
+        raise ValueError(f"top_k is {top_k}; with {experts} experts it must be from 1 to {experts}")
     if bias.shape != (experts,) or bias.dtype != torch.float32:
-        raise ValueError(f"bias must be float32 [{experts}], not {bias.dtype} {list(bias.shape)}.")
+        raise ValueError(f"bias must be float32 [{experts}], not {bias.dtype} {list(bias.shape)}")
     if expert_mask is not None and (expert_mask.shape != (experts,) or expert_mask.dtype != torch.bool):
-        raise ValueError(f"expert_mask must be bool [{experts}], not {expert_mask.dtype} {list(expert_mask.shape)}.")
+        raise ValueError(f"expert_mask must be bool [{experts}], not {expert_mask.dtype} {list(expert_mask.shape)}")
     if forced_ids is not None:
         check_ids("forced_ids", forced_ids)
         if forced_ids.shape != (tokens, top_k):
-            raise ValueError(f"forced_ids must be [{tokens}, {top_k}], not {list(forced_ids.shape)}.")
+            raise ValueError(f"forced_ids must be [{tokens}, {top_k}], not {list(forced_ids.shape)}")
     weights, ids = _route(logits.float(), bias.detach(), top_k, expert_mask, forced_ids)
     return ids, weights
 
@@ -45,59 +51,52 @@ def count_experts(expert_ids: Tensor, experts: int) -> Tensor:
     """How often each id in [0, experts) occurs in `expert_ids`, as int64 [experts]. Other ids are ignored."""
     check_ids("expert_ids", expert_ids)
     if experts < 1:
-        raise ValueError(f"experts is {experts}. It must be at least 1.")
+        raise ValueError(f"experts is {experts}; it must be at least 1")
     return _count_experts(expert_ids, experts)
 
 
-@torch.library.custom_op("ernie::route", mutates_args=())
-def _route(
-    logits: Tensor, bias: Tensor, top_k: int, expert_mask: Tensor | None, forced_ids: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    weights, ids = _empty_choice(logits, bias, top_k)
-    allowed = None if expert_mask is None else expert_mask.contiguous()
-    forced = None if forced_ids is None else forced_ids.long().contiguous()
-    with kernels_for(logits) as kernels:
-        kernels.route(logits.contiguous(), bias.contiguous(), allowed, forced, FLOOR, ids, weights)
-    return weights, ids
-
-
-@_route.register_fake
 def _empty_choice(logits: Tensor, bias: Tensor, top_k: int, *_: object) -> tuple[Tensor, Tensor]:
     return logits.new_empty(logits.shape[0], top_k), logits.new_empty(logits.shape[0], top_k, dtype=torch.int32)
-
-
-@torch.library.custom_op("ernie::route_backward", mutates_args=())
-def _route_backward(logits: Tensor, ids: Tensor, grad_weights: Tensor) -> Tensor:
-    grad_logits = _empty_gradient(logits)
-    with kernels_for(logits) as kernels:
-        kernels.route_backward(logits.contiguous(), ids.contiguous(), grad_weights.contiguous(), FLOOR, grad_logits)
-    return grad_logits
-
-
-@_route_backward.register_fake
-def _empty_gradient(logits: Tensor, *_: object) -> Tensor:
-    return logits.new_empty(logits.shape)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(inputs[0], output[1])
 
 
-def _backward(ctx: Any, grad_weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, grad_weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     return _route_backward(*ctx.saved_tensors, grad_weights), None, None, None, None
 
 
-_route.register_autograd(_backward, setup_context=_save)
+@define_op(_empty_choice, save=_save, backward=_gradients)
+def _route(
+    logits: Tensor, bias: Tensor, top_k: int, expert_mask: Tensor | None, forced_ids: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    weights, ids = _empty_choice(logits, bias, top_k)
+    allowed = None if expert_mask is None else expert_mask.contiguous()
+    forced = None if forced_ids is None else forced_ids.long().contiguous()
+    kernels = backend.kernels_for(logits, "moe")
+    kernels.route(logits.contiguous(), bias.contiguous(), allowed, forced, FLOOR, ids, weights)
+    return weights, ids
 
 
-@torch.library.custom_op("ernie::count_experts", mutates_args=())
-def _count_experts(expert_ids: Tensor, experts: int) -> Tensor:
-    counts = _empty_counts(expert_ids, experts)
-    with kernels_for(expert_ids) as kernels:
-        kernels.count(expert_ids.contiguous(), counts)
-    return counts
+def _empty_gradient(logits: Tensor, *_: object) -> Tensor:
+    return logits.new_empty(logits.shape)
 
 
-@_count_experts.register_fake
+@define_op(_empty_gradient)
+def _route_backward(logits: Tensor, ids: Tensor, grad_weights: Tensor) -> Tensor:
+    grad_logits = _empty_gradient(logits)
+    kernels = backend.kernels_for(logits, "moe")
+    kernels.route_backward(logits.contiguous(), ids.contiguous(), grad_weights.contiguous(), FLOOR, grad_logits)
+    return grad_logits
+
+
 def _empty_counts(expert_ids: Tensor, experts: int) -> Tensor:
     return expert_ids.new_empty(experts, dtype=torch.int64)
+
+
+@define_op(_empty_counts)
+def _count_experts(expert_ids: Tensor, experts: int) -> Tensor:
+    counts = _empty_counts(expert_ids, experts)
+    backend.kernels_for(expert_ids, "moe").count(expert_ids.contiguous(), counts)
+    return counts

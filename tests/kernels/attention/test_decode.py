@@ -84,7 +84,7 @@ def test_a_row_outside_the_cache_is_refused_or_gives_nan(device, length, page):
     [
         (0, lambda q: q[None], r"q must be \[rows, heads, dim\]"),
         (0, lambda q: q[:, :3], "3 heads must be a multiple"),
-        (0, lambda q: q.float(), "all bf16"),
+        (0, lambda q: q.float(), "give them one type"),
         (1, strided, "stride of 1"),
         (3, lambda table: table.long(), "int32"),
         (4, lambda lengths: lengths[:1], r"lengths \[2\]"),

@@ -38,8 +38,8 @@ def test_cpu_tiles_cover_all_tokens_and_words(cpu_build, length, vocabulary):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_triton_tiles_cover_all_tokens_and_words(interpreter, monkeypatch, dtype):
-    monkeypatch.setattr("ernie_kernels.fused.loss_triton.TILE_TOKENS", 4)
-    monkeypatch.setattr("ernie_kernels.fused.loss_triton.TILE_WORDS", 128)
+    monkeypatch.setattr("ernie_kernels.fused.gpu.loss.TILE_TOKENS", 4)
+    monkeypatch.setattr("ernie_kernels.fused.gpu.loss.TILE_WORDS", 128)
     check_against_reference(LOSS.op, LOSS.reference, *loss_inputs(5, 24, 301, dtype=dtype))
 
 

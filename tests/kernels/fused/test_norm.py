@@ -24,7 +24,7 @@ def test_fp32_weight_keeps_an_fp32_gradient(device):
 
 
 def test_weight_gradient_sums_all_of_a_programs_tiles(interpreter, monkeypatch):
-    monkeypatch.setattr("ernie_kernels.fused.norm_triton.BACKWARD_PROGRAMS", 2)
+    monkeypatch.setattr("ernie_kernels.fused.gpu.norm.BACKWARD_PROGRAMS", 2)
     check_against_reference(NORM.op, NORM.reference, *NORM.inputs(11, 1000))
 
 

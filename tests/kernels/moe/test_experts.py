@@ -80,6 +80,16 @@ def test_a_token_does_not_depend_on_the_others(device, fp8):
 
 
 @both_precisions
+@all_types
+def test_few_rows_on_a_cpu_give_the_bits_of_many(cpu_build, dtype, fp8):
+    ids = torch.zeros(20, 1, dtype=torch.int64)
+    x, ids, routing, *weights = make_inputs("cpu", size=77, width=35, experts=1, dtype=dtype, ids=ids)
+    many = moe_experts(x, ids, routing, *weights, fp8)
+    for rows in range(1, 9):
+        assert_identical(moe_experts(x[:rows], ids[:rows], routing[:rows], *weights, fp8), many[:rows])
+
+
+@both_precisions
 def test_two_runs_and_strided_tensors_give_the_same_bits(device, fp8):
     inputs = make_inputs(device, dtype=torch.bfloat16)
     check_repeatable(layer(fp8), *inputs)

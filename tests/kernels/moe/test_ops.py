@@ -38,14 +38,14 @@ def test_opcheck(device, fp8):
     ops = torch.ops.ernie
     x, _, routing, *weights = inputs = make_inputs(device)
     quantized = quantize_experts(*weights) if fp8 else ()
-    torch.library.opcheck(ops.experts, (*inputs, list(quantized), [], True))
+    torch.library.opcheck(ops.experts, (*inputs, list(quantized), True))
     with torch.no_grad():
-        output, *saved = ops.experts(*inputs, list(quantized), [], True)
+        output, *saved = ops.experts(*inputs, list(quantized), True)
     if fp8:
-        saved += [quantized.gate_up_transposed, quantized.gate_up_scales.mT]
-        saved += [quantized.down_transposed, quantized.down_scales.mT]
+        saved += [quantized.gate_up_transposed, quantized.gate_up_scales]
+        saved += [quantized.down_transposed, quantized.down_scales]
     else:
-        saved += [x.detach(), *(weight.detach().mT for weight in weights)]
+        saved += [x.detach(), *(weight.detach() for weight in weights)]
     totals = [torch.zeros_like(weight) for weight in weights]
     torch.library.opcheck(ops.experts_backward, (output, routing.detach(), saved, *totals, True))
 
@@ -90,17 +90,18 @@ def test_a_dynamic_graph_serves_any_length_and_top_k():
 
 
 @real_devices
-def test_a_compiled_model_adds_into_a_bucket(device):
+@pytest.mark.parametrize(("fp8", "compiler"), [(True, "aot_eager"), (False, "inductor")])
+def test_one_compiled_graph_adds_into_a_bucket(device, fp8, compiler):
     _, _, _, *weights = inputs = make_inputs(device)
     bucket = torch.zeros(sum(weight.numel() for weight in weights), device=device)
     parts = bucket.split([weight.numel() for weight in weights])
     views = tuple(part.view_as(weight) for part, weight in zip(parts, weights, strict=True))
     torch.compiler.reset()
-    compiled = torch.compile(layer(False, accumulate_into=views), backend="aot_eager")
+    compiled = torch.compile(layer(fp8, accumulate_into=views), fullgraph=True, backend=compiler)
     for output in [compiled(*inputs), compiled(*inputs)]:
         output.sum().backward()
-    expected = torch.autograd.grad(moe_experts(*inputs).sum(), weights)
-    torch.testing.assert_close(views, [2 * grad for grad in expected])
+    expected = torch.autograd.grad(moe_experts(*inputs, fp8).sum(), [inputs[0], *weights])
+    torch.testing.assert_close([inputs[0].grad, *views], [2 * grad for grad in expected])
 
 
 def test_routing_weights_may_have_the_type_of_x():
@@ -113,7 +114,7 @@ def test_routing_weights_may_have_the_type_of_x():
 def test_fp8_is_refused_before_sm_89(monkeypatch):
     monkeypatch.setattr(backend, "uses_triton", lambda device: True)
     monkeypatch.setattr(backend, "capability", lambda device: 86)
-    with pytest.raises(ValueError, match=r"sm_89 or newer.* sm_86\. Use bf16"):
+    with pytest.raises(ValueError, match=r"sm_89 or newer.* sm_86; use bf16"):
         moe_experts(*make_inputs("cpu"), fp8=True)
 
 
@@ -122,17 +123,18 @@ LOGITS, BIAS = torch.zeros(3, 4), torch.zeros(4)
 MISTAKES = {
     "x must be": lambda: moe_experts(X[None], *INPUTS[1:]),
     "x is torch.float64": lambda: moe_experts(X.double(), *INPUTS[1:]),
-    "Give them one type": lambda: moe_experts(X.bfloat16(), *INPUTS[1:]),
+    "give them one type": lambda: moe_experts(X.bfloat16(), *INPUTS[1:]),
     "expert_ids is torch.float32": lambda: moe_experts(X, ROUTING, *INPUTS[2:]),
     "must both be": lambda: moe_experts(X, IDS[:2], ROUTING[:2], GATE_UP, DOWN),
     "E, 2n, d": lambda: moe_experts(X, IDS, ROUTING, GATE_UP, DOWN.mT),
-    "No size may be 0": lambda: moe_experts(X, IDS, ROUTING, GATE_UP[:0], DOWN[:0]),
+    "no size may be 0": lambda: moe_experts(X, IDS, ROUTING, GATE_UP[:0], DOWN[:0]),
     "expert_ids is on meta": lambda: moe_experts(X, IDS.to("meta"), *INPUTS[2:]),
     "fp8 is False": lambda: moe_experts(*INPUTS, quantized=quantize_experts(GATE_UP, DOWN)),
     "quantized does not fit": lambda: moe_experts(*INPUTS, True, quantized=quantize_experts(GATE_UP[:2], DOWN[:2])),
-    "accumulate_into must be two": lambda: moe_experts(*INPUTS, accumulate_into=(DOWN.detach(), GATE_UP.detach())),
-    "two contiguous": lambda: moe_experts(*INPUTS, accumulate_into=(strided(GATE_UP.detach()), DOWN.detach())),
-    "Split the batch": lambda: count_experts(IDS[0, 0].expand(2**31), 4),
+    "accumulate_into must be two": lambda: moe_experts(*INPUTS, accumulate_into=(GATE_UP.detach(),)),
+    "of its weight's shape": lambda: moe_experts(*INPUTS, accumulate_into=(DOWN.detach(), GATE_UP.detach())),
+    "must be contiguous": lambda: moe_experts(*INPUTS, accumulate_into=(strided(GATE_UP.detach()), DOWN.detach())),
+    "split the batch": lambda: count_experts(IDS[0, 0].expand(2**31), 4),
     "top_k is 5": lambda: route(LOGITS, BIAS, 5),
     "logits must be": lambda: route(LOGITS[None], BIAS, 2),
     "bias must be float32": lambda: route(LOGITS, BIAS.bfloat16(), 2),

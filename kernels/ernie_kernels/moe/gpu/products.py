@@ -144,36 +144,9 @@ def _project_up(
         pairs = _multiply(inputs, None, tokens, starts, columns < WIDTH, None, 1, SIZE, 1, 1, STEP)
         gate, up = tl.split(tl.reshape(pairs, (ROWS, COLUMNS, 2)))
     else:
-        gate = _multiply_block(
-            inputs,
-            input_scales,
-            tokens,
-            weights,
-            weight_scales,
-            2 * expert,
-            block,
-            1,
-            SIZE,
-            WIDTH,
-            False,
-            COLUMNS,
-            STEP,
-        )
-        up = _multiply_block(
-            inputs,
-            input_scales,
-            tokens,
-            weights,
-            weight_scales,
-            2 * expert + 1,
-            block,
-            1,
-            SIZE,
-            WIDTH,
-            False,
-            COLUMNS,
-            STEP,
-        )
+        operands = inputs, input_scales, tokens, weights, weight_scales
+        gate = _multiply_block(*operands, 2 * expert, block, 1, SIZE, WIDTH, False, COLUMNS, STEP)
+        up = _multiply_block(*operands, 2 * expert + 1, block, 1, SIZE, WIDTH, False, COLUMNS, STEP)
     if hidden is not None:
         store_block(hidden, hidden_scales, 2 * rows, live, block, WIDTH, gate)
         store_block(hidden, hidden_scales, 2 * rows + 1, live, block, WIDTH, up)

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from ernie_kernels.attention import blocks
-from ernie_kernels.attention.blocks import INFINITY, LOG2_E, load_rows, multiply
+from ernie_kernels.attention.gpu import blocks
+from ernie_kernels.attention.gpu.blocks import INFINITY, LOG2_E, load_rows, multiply
 
 
 @triton.jit

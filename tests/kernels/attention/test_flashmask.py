@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from ernie_kernels import ColumnMask, flashmask_attention
-from ernie_kernels.attention import ops, reference
+from ernie_kernels.attention import reference
 from tests.kernels.attention.cases import attend, check_against_reference, make_qkv, random_intervals, random_mask
 from tests.support.ops import (
     assert_identical,
@@ -227,6 +227,7 @@ def test_autocast_lowers_the_inputs(device):
 
 
 def test_ops_pass_opcheck(device):
+    ops = torch.ops.ernie
     qkv, mask = make_qkv(20, 30, heads=1, device=device), ColumnMask.causal(30, 20, device=device)
     plan = mask.bounds, mask.by_query, mask.by_key, 0.2
     torch.library.opcheck(ops.attention_forward, (*qkv, *plan))
@@ -269,9 +270,9 @@ def test_one_dynamic_graph_serves_every_length():
         ({"v": torch.zeros(2, 8, 2, 32)}, "k and v both"),
         ({"q": torch.zeros(2, 8, 3, 16)}, "3 heads must be a multiple of k's 2"),
         (dict.fromkeys("qkv", torch.zeros(2, 8, 1, 264)), "head size must be from 1 to 256"),
-        ({"k": torch.zeros(2, 8, 2, 16).half()}, "all bf16, all fp16 or all fp32"),
-        (dict.fromkeys("qkv", torch.zeros(2, 8, 1, 16).double()), "all bf16, all fp16 or all fp32"),
-        ({"k": torch.zeros(2, 8, 2, 16, device="meta")}, "on one device"),
+        ({"k": torch.zeros(2, 8, 2, 16).half()}, "k is torch.float16, .* give them one type"),
+        (dict.fromkeys("qkv", torch.zeros(2, 8, 1, 16).double()), "q is torch.float64; cast it"),
+        ({"k": torch.zeros(2, 8, 2, 16, device="meta")}, "k is on meta but q is on cpu"),
         ({"mask": torch.ones(8, 8)}, "must be a ColumnMask"),
         ({"mask": ColumnMask.causal(8, 7)}, "for 7 queries and 8 keys"),
         ({"mask": ColumnMask.causal(9, 8)}, "for 8 queries and 9 keys"),

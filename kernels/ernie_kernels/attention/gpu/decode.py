@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ernie_kernels.attention.blocks import INFINITY, LOG2_E, multiply
+from ernie_kernels.attention.gpu.blocks import INFINITY, LOG2_E, multiply
 
 SPANS = tl.constexpr(16)
 SPAN_UNIT = tl.constexpr(256)

@@ -6,10 +6,10 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ernie_kernels import backend
-from ernie_kernels.attention.backward import differentiate_keys, differentiate_queries
-from ernie_kernels.attention.forward import attend
+from ernie_kernels.attention.gpu.backward import differentiate_keys, differentiate_queries
+from ernie_kernels.attention.gpu.forward import attend
+from ernie_kernels.attention.gpu.tiling import Kernel, Tiling, choose_tiling
 from ernie_kernels.attention.plan import TILE
-from ernie_kernels.attention.tiling import Kernel, Tiling, choose_tiling
 
 CACHED_BYTES = 24 * 2**20
 """Heads run side by side only while the rows that they walk fit in this much of the L2 cache."""
@@ -17,13 +17,13 @@ CACHED_BYTES = 24 * 2**20
 _KERNELS = {"forward": attend, "grad_q": differentiate_queries, "grad_kv": differentiate_keys}
 
 
-def forward(
+def attention_forward(
     q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, by_query: Tensor, scale: float, out: Tensor, lse: Tensor
 ) -> None:
     _launch("forward", [_align(q), _align(k), _align(v)], [out, lse], bounds, by_query, scale)
 
 
-def backward(
+def attention_backward(
     q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, by_query: Tensor, by_key: Tensor, scale: float,
     out: Tensor, lse: Tensor, grad_out: Tensor, grad_lse: Tensor, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor,
 ) -> None:  # fmt: skip
@@ -50,11 +50,13 @@ def _launch(
     counts = query_rows, key_rows, key_rows, query_rows
     sources = [part for view, count in zip(views, counts, strict=False) for part in _describe(view, count, tiling)]
     grid = (batch * own_heads * lists.shape[1] * TILE // tiling.block,)
-    with torch.cuda.device_of(q):
-        _KERNELS[kernel][grid](
-            *sources, *dense, bounds, lists, scale, queries, keys, heads, len(bounds), together, tiling,
-            num_warps=tiling.warps, num_stages=tiling.stages,
-        )  # fmt: skip
+    if q.is_cuda:
+        # Triton encodes descriptors before it makes sure of a CUDA context, and autograd's thread may have none yet.
+        torch.cuda.set_device(q.device)
+    _KERNELS[kernel][grid](
+        *sources, *dense, bounds, lists, scale, queries, keys, heads, len(bounds), together, tiling,
+        num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
 
 
 def _align(x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ernie_kernels.fused.tiles_triton import Tile, load_float, tile_indices
+from ernie_kernels.fused.gpu.tiles import Tile, load_float, tile_indices
 
 
 def swiglu_forward(gate_up: Tensor, out: Tensor) -> None:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ernie_kernels.fused.loss import join_shards
+from ernie_kernels.fused.statistics import join_shards
 
 # Backward adds to both gradients once per tile. With both sides this long, that costs little beside the products.
 TILE_TOKENS = 4096

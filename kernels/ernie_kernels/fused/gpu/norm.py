@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ernie_kernels.fused.tiles_triton import Tile, load_float, tile_indices
+from ernie_kernels.fused.gpu.tiles import Tile, load_float, tile_indices
 
 WIDEST = 8192
 # Each program sums its rows' share of the weight's gradient. Their number is the same on every card, and so is the sum.
