@@ -10,6 +10,7 @@ from typing import Annotated
 
 import typer
 
+from megatron_ernie.cli.evaluate import evaluate, lm_eval
 from megatron_ernie.cli.export import export
 from megatron_ernie.cli.generate import generate
 from megatron_ernie.cli.import_ import import_
@@ -58,6 +59,8 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 app.command("import")(import_)
 app.command()(export)
 app.command()(generate)
+app.command("eval")(evaluate)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(lm_eval)
 
 
 def main() -> None:

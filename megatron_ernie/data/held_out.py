@@ -27,10 +27,9 @@ class HeldOut:
     ) -> None:
         self._text_key, self._cache, self._progress = text_key, cache_folder(cache_dir), progress
         paths = distinct(files_named(pattern, "--data", self._cache, text_key) for pattern in patterns)
-        is_task_file = {path: holds_tasks(path, text_key) for path in paths}
-        self.tasks = [task for path in paths if is_task_file[path] for task in read_tasks(path)]
+        self.tasks = {path: list(read_tasks(path)) for path in paths if holds_tasks(path, text_key)}
 
-        texts, report = [path for path in paths if not is_task_file[path]], stage(progress, "Reading")
+        texts, report = [path for path in paths if path not in self.tasks], stage(progress, "Reading")
         record = self._cache / "surveys" / digest([str(path.absolute()) for path in texts], text_key)
         self.texts = survey_files(texts, text_key, record, lambda done: report(done / len(texts))) if texts else []
 

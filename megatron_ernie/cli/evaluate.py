@@ -1,0 +1,80 @@
+"""`ernie eval` and `ernie lm-eval`."""
+
+import importlib.util
+import json
+import os
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from megatron_ernie.cli.options import Device, Ep, ModelPath, Precision, Tp
+from megatron_ernie.errors import UserError
+
+Data = Annotated[
+    list[str],
+    typer.Option(metavar="PATH", help="A file, folder, glob or Megatron prefix of texts or tasks. May repeat."),
+]
+SeqLen = Annotated[int | None, typer.Option(min=1, help="Text is cut at this length. The default is the model's own.")]
+Limit = Annotated[int | None, typer.Option(min=1, help="The most sequences of text, and the most tasks of each file.")]
+Stop = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Ends the response to a task. May repeat.")]
+
+
+def evaluate(
+    model: ModelPath,
+    data: Data,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    seq_len: SeqLen = None,
+    limit: Limit = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The longest response to a task.")] = 256,
+    stop: Stop = None,
+    text_key: Annotated[str, typer.Option(help="The JSON key or Parquet column that holds the text.")] = "text",
+    cache_dir: Annotated[Path | None, typer.Option(help="Where indexes are kept, as data.cache_dir.")] = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    tp: Tp = 1,
+    ep: Ep = 1,
+) -> None:
+    """Measure loss and bits per byte on text, and accuracy on tasks (JSON lines with a prompt and an answer)."""
+    from megatron_ernie.data.held_out import HeldOut
+    from megatron_ernie.training.progress import Display
+
+    results: dict[str, float] = {}
+    with redirect_stdout(sys.stderr), Display(silent=os.environ.get("RANK", "0") != "0") as display:
+        held_out = HeldOut(data, text_key, cache_dir, display.working)
+        from megatron_ernie.analysis.evaluation import measure_accuracy, measure_loss
+        from megatron_ernie.inference.model import load
+
+        loaded = load(model, device=device, precision=precision, tp=tp, ep=ep)
+        if held_out.texts:
+            results |= measure_loss(loaded, held_out, seq_len, limit, display.working)
+        if tasks := [task for each in held_out.tasks.values() for task in each[:limit]]:
+            results |= measure_accuracy(loaded, tasks, max_tokens, stop or (), display.working)
+    if loaded.mesh.world.leads:
+        typer.echo(json.dumps(results) if as_json else _table(results))
+
+
+def _table(results: dict[str, float]) -> str:
+    return "\n".join(f"{name:<15}{value:{',' if isinstance(value, int) else '.4f'}}" for name, value in results.items())
+
+
+def lm_eval(
+    context: typer.Context,
+    model: ModelPath,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    tp: Tp = 1,
+    ep: Ep = 1,
+) -> None:
+    """Score a model with lm-evaluation-harness. Options not listed here, such as --tasks, go to `lm-eval run`."""
+    if not importlib.util.find_spec("lm_eval"):
+        raise UserError("lm-evaluation-harness is not installed. Add the extra: pip install 'megatron-ernie[lm-eval]'")
+    from lm_eval.__main__ import cli_evaluate
+
+    import megatron_ernie.analysis.harness  # noqa: F401 (registers the model)
+
+    options = json.dumps({"pretrained": str(model), "precision": precision, "tp": tp, "ep": ep})
+    sys.argv = ["ernie lm-eval", "run", "--model", "ernie", "--model_args", options, "--device", device, *context.args]
+    cli_evaluate()

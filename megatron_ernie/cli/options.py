@@ -1,0 +1,12 @@
+"""The arguments of commands that load a model."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A run folder, a checkpoint, an export or an import.")]
+Device = Annotated[str, Option(metavar="auto|cpu|cuda")]
+Precision = Annotated[str, Option(metavar="auto|fp32|bf16|fp8", help="auto: fp32 on a CPU, else bf16.")]
+Tp = Annotated[int, Option(metavar="N", help="Tensor parallelism, under torchrun.")]
+Ep = Annotated[int, Option(metavar="N", help="Expert parallelism, under torchrun.")]
