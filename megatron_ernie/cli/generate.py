@@ -96,7 +96,9 @@ def _write(results: Iterable[tuple[Request, Generation]], out: Path | None, as_j
             if out and not totals:
                 target = files.enter_context(_open(out))
             record = {"prompt": request.prompt, "text": result.text, "finish_reason": result.finish_reason}
-            print(json.dumps(record, ensure_ascii=False) if as_json else result.text, file=target, flush=True)
+            line = json.dumps(record, ensure_ascii=False) if as_json else result.text
+            # A prompt may hold a lone surrogate, which only JSON's escape can spell.
+            print(line.encode(errors="backslashreplace").decode(), file=target, flush=True)
             totals.update(tokens=len(result.token_ids), drafted=result.drafted, accepted=result.accepted)
             totals[result.finish_reason] += 1
     summary = f"{totals['tokens']:,} tokens at {totals['tokens'] / (time.perf_counter() - began):,.0f} a second."
@@ -110,6 +112,6 @@ def _write(results: Iterable[tuple[Request, Generation]], out: Path | None, as_j
 
 def _open(out: Path) -> TextIO:
     try:
-        return out.open("w", encoding="utf-8", errors="replace")
+        return out.open("w", encoding="utf-8")
     except OSError as error:
         raise UserError(f"--out {out} cannot be written ({error.strerror}). Name another file.") from error

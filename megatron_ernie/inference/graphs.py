@@ -1,5 +1,7 @@
 """CUDA graphs for steps that only decode, whose time would otherwise go to launching kernels."""
 
+import atexit
+import weakref
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -26,6 +28,9 @@ class Graphs(Generic[T]):
         self.function, self.device = function, device
         self.pool = torch.cuda.graph_pool_handle()
         self.captured: dict[torch.Size, tuple[torch.cuda.CUDAGraph, Plan, T]] = {}
+        # Closing a process group waits for every graph that uses it to be gone.
+        alive = weakref.ref(self)
+        atexit.register(lambda: (graphs := alive()) and graphs.captured.clear())
 
     def __call__(self, plan: Plan) -> T:
         shape = plan.page_table.shape

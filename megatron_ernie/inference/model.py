@@ -32,7 +32,7 @@ from megatron_ernie.sequence.layout import batch_from_tokens
 
 DEVICES = ("auto", "cpu", "cuda")
 PRECISIONS = ("auto", "fp32", "bf16", "fp8")
-SCORED_LOGITS = 1 << 22
+SCORED_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 26}
 """The most logits that `score` holds at once."""
 
 _until_exit = ExitStack()
@@ -75,7 +75,7 @@ class Model:
         hidden = self._hidden(batch)
         targets = batch.targets[..., 0].flatten().to(self.device)
         parts = []
-        rows = max(1, SCORED_LOGITS // self.stored.vocab_size)
+        rows = max(1, SCORED_LOGITS[self.device.type] // self.stored.vocab_size)
         for states, wanted in zip(hidden.split(rows), targets.split(rows), strict=True):
             logits = whole_logits(self.backbone, states)
             greedy = logits[:, : self.tokenizer.vocab_size].max(1).indices

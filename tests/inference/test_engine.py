@@ -1,13 +1,16 @@
 """The engine against one full pass of the training model."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_ernie.errors import UserError
 from megatron_ernie.inference import engine
 from megatron_ernie.inference.request import Request
+from megatron_ernie.model.rows import Rows
 from megatron_ernie.sequence.layout import batch_from_tokens
 from tests.support.inference import assert_same, mixed_requests
 from tests.support.training import record_routing
@@ -79,7 +82,7 @@ def test_an_abandoned_or_refused_call_leaves_nothing_behind(model):
 def test_the_reported_experts_are_those_of_a_full_pass(load, speculate):
     model = load(prefill_rows=9)
     for result in model.generate_all(mixed_requests(5, experts=True, speculate=speculate)):
-        chosen = record_routing(type("Holder", (), {"model": model.backbone}))
+        chosen = record_routing(SimpleNamespace(model=model.backbone))
         model.logits(read_ids(result))
         assert torch.equal(result.experts, torch.stack([ids for (ids,) in chosen.values()], dim=1))
 
@@ -101,8 +104,6 @@ def test_speculation_changes_no_token_and_saves_steps(load, temperature):
 
 
 def test_drafts_are_what_the_mtp_head_predicts_in_training(load, monkeypatch):
-    from megatron_ernie.model.rows import Rows
-
     model, drafts, sample = load(prefill_rows=5), {}, engine.sample
 
     def record(logits, draws, known_ids):
@@ -133,6 +134,27 @@ def test_low_precision_samples_with_the_probabilities_that_it_scores(load, preci
     scores = model.score(replace(batch, experts=result.experts[None])).log_probs[0, len(result.prompt_ids) - 1 :]
     torch.testing.assert_close(torch.tensor(result.log_probs), scores, rtol=0, atol=0.06)
     assert (model.backbone.layers["1"].mlp.experts.quantized is not None) == (precision == "fp8")
+
+
+class NoHostValues(TorchDispatchMode):
+    """Fails on what a CUDA graph cannot hold: reading a value on the host, or making a tensor of one."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        assert op.__name__.partition(".")[0] not in ("_local_scalar_dense", "nonzero", "lift_fresh"), op
+        return op(*args, **kwargs or {})
+
+
+def test_steps_padded_for_graphs_give_the_same_and_need_nothing_from_the_host(load):
+    model, shapes, requests = load(), set(), mixed_requests(7, experts=True, speculate=True)
+
+    def replay(plan):
+        shapes.add(tuple(plan.page_table.shape))
+        with NoHostValues():
+            return model.engine.runner._forward(plan)
+
+    model.engine.runner.graphs = replay
+    assert_same(model.generate_all(requests), load().generate_all(requests))
+    assert {(4, 32), (8, 32)} <= shapes <= {(rows, 32) for rows in (1, 2, 4, 8, 16)}
 
 
 @pytest.mark.gpu

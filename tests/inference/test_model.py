@@ -34,7 +34,7 @@ def test_logits_and_greedy_text_are_those_of_transformers_on_the_checkpoint(mode
 
 
 def test_packed_documents_are_scored_as_their_logits_say(model, monkeypatch):
-    monkeypatch.setattr(model_module, "SCORED_LOGITS", 7 * 301)
+    monkeypatch.setitem(model_module.SCORED_LOGITS, "cpu", 7 * 301)
     results = [model.generate("The", max_tokens=9, temperature=temperature) for temperature in (0, 1)]
     documents = [torch.tensor(each.prompt_ids + each.token_ids) for each in results]
     batch = lay_out([[Piece(each.numpy(), len(each) - 1) for each in documents], []], 40)
