@@ -42,7 +42,11 @@ def register_with_transformers() -> None:
 
     @wraps(resolve)
     def keep_ours(self: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
-        return ATTENTION if attn_implementation == ATTENTION else resolve(self, attn_implementation, *args, **kwargs)
+        if attn_implementation != ATTENTION:
+            return resolve(self, attn_implementation, *args, **kwargs)
+        if not (self._supports_flash_attn or self._supports_attention_backend):
+            raise _refusal(f"the attention of {type(self).__name__}, which needs a dense mask")
+        return ATTENTION
 
     PreTrainedModel._check_and_adjust_attn_implementation = keep_ours  # type: ignore[method-assign]
 

@@ -37,7 +37,10 @@ def evaluate(
     tp: Tp = 1,
     ep: Ep = 1,
 ) -> None:
-    """Measure loss and bits per byte on text, and accuracy on tasks (JSON lines with a prompt and an answer)."""
+    """Measure loss on text, and accuracy on tasks.
+
+    A task file is JSON lines with a prompt and an answer.
+    """
     from megatron_ernie.data.held_out import HeldOut
     from megatron_ernie.training.progress import Display
 

@@ -192,6 +192,7 @@ GPT_OSS = {"num_local_experts": 4, "num_experts_per_tok": 2}
         ("qwen3_moe", QWEN | {"attention_dropout": 0.1}, {}, "dropout"),
         ("gemma2", {"experts": None}, {}, "soft-capping"),
         ("gpt_oss", GPT_OSS, {}, "sinks"),
+        ("bloom", {}, {}, "BloomForCausalLM"),
         ("qwen3_moe", QWEN, {"attention_mask": torch.zeros(1, 1, 8, 8)}, "4D attention_mask"),
         ("qwen3_moe", QWEN, {"attention_mask": torch.ones(1, 8, 8)}, "3D attention_mask"),
         ("qwen3_moe", QWEN, {"output_attentions": True}, "output_attentions"),
@@ -201,9 +202,8 @@ GPT_OSS = {"num_local_experts": 4, "num_experts_per_tok": 2}
     ],
 )
 def test_what_the_kernels_cannot_compute_is_refused_by_name(kind, settings, inputs, named):
-    model = build(kind, **settings)
     with pytest.raises(ValueError, match=named):
-        model(tokens(1, 8), **inputs)
+        build(kind, **settings)(tokens(1, 8), **inputs)
 
 
 def test_importing_the_kernels_leaves_transformers_alone():
