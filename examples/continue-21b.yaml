@@ -11,7 +11,7 @@ model:
 data:
   valid_fraction: 0.001
 
-# By count, a rank then holds about 52 GiB of weights, gradients and optimizer state.
+# By count, a rank then holds about 54 GiB of weights, gradients and optimizer state.
 parallel:
   ep: 8
 
