@@ -2,9 +2,10 @@
 
 import logging
 import shutil
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 
 from megatron_ernie.checkpoint.boxes import copy_to_host, global_metadata, local_plan, write_boxes, write_metadata
 from megatron_ernie.checkpoint.manifest import TOKENIZER, Manifest, folder_for_step, is_whole, step_folders
+from megatron_ernie.checkpoint.settings import CheckpointSettings
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import sync
 from megatron_ernie.parallel.sharding import Box
@@ -35,7 +37,7 @@ class Saver:
     boxes: Sequence[Box]
     tokenizer: TextTokenizer
     world: World
-    keep: int | None
+    settings: CheckpointSettings
     on_saved: Callable[[], None]
     """Called on the leader."""
 
@@ -43,25 +45,39 @@ class Saver:
         self.plan = local_plan(self.boxes)
         self.metadata = global_metadata(self.world.gather(self.plan))
         self.draft, self.trash = self.root / ".draft", self.root / ".trash"
-        self.thread = ThreadPoolExecutor(1)
         self.saving: Future[None] | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self.thread:
-            self.wait()
+        self.wait()
 
     def save(self, manifest: Manifest) -> None:
         self.wait()
-        self.saving = self.thread.submit(self._write, manifest, copy_to_host(self.boxes))
+        saving = self.saving = Future()
+
+        def write(boxes: list[Box]) -> None:
+            try:
+                self._write(manifest, boxes)
+                saving.set_result(None)
+            except BaseException as error:
+                saving.set_exception(error)
+
+        # Not an executor's thread, which the interpreter would wait for at exit, however stuck it is.
+        threading.Thread(target=write, args=[copy_to_host(self.boxes)], daemon=True).start()
 
     def wait(self) -> None:
         """Until the last checkpoint is whole. If it failed, this raises on every rank."""
         saving, self.saving = self.saving, None
-        if saving:
-            saving.result()
+        try:
+            if saving:
+                saving.result(60 * self.settings.timeout_minutes)
+        except TimeoutError as error:
+            raise UserError(
+                f"a checkpoint in {self.root} is still not written after checkpoint.timeout_minutes="
+                f"{self.settings.timeout_minutes:g}. Check that storage on all nodes. The earlier ones are intact."
+            ) from error
 
     def _write(self, manifest: Manifest, boxes: list[Box]) -> None:
         folder = folder_for_step(self.root, manifest.position.step)
@@ -91,7 +107,8 @@ class Saver:
         self.on_saved()
 
     def _prune(self) -> None:
-        for folder in list(filter(is_whole, step_folders(self.root)))[: -self.keep] if self.keep else ():
+        keep = self.settings.keep
+        for folder in list(filter(is_whole, step_folders(self.root)))[:-keep] if keep else ():
             try:
                 _remove(self.trash)
                 _remove(folder.rename(self.trash))

@@ -1,6 +1,6 @@
 """The `checkpoint` section of the config."""
 
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from megatron_ernie.settings import Settings
 
@@ -12,3 +12,5 @@ class CheckpointSettings(Settings):
     """Steps between checkpoints."""
     keep: PositiveInt | None = 3
     """How many of the newest to keep. Null keeps all."""
+    timeout_minutes: PositiveFloat = 60
+    """How long training waits for a save to end before it gives up on the storage."""

@@ -44,14 +44,13 @@ class Mesh:
         if layout.pp > 1:
             self.end_copies = self._group("end copies", grid[[0, -1]], 0, 1, 2)
 
-        per_node = layout.ranks_per_node or int(os.environ.get("LOCAL_WORLD_SIZE", world.size))
-        within = math.gcd(layout.ep, per_node)
+        within = math.gcd(layout.ep, layout.ranks_per_node or self._ranks_per_node()) if layout.ep > 1 else 1
         expert_grid = ranks.view(layout.pp, -1, layout.ep // within, within)
         self.expert_copies = self._group("expert copies", expert_grid, 1) if layout.ep > 1 else self.stage
         self.ep_across = self._group("ep across nodes", expert_grid, 2)
         self.ep_within = self._group("ep within a node", expert_grid, 3)
         self.ep_index = self.ep_across.index * within + self.ep_within.index
-        self._connect_pipeline()
+        self._connect()
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum over all ranks."""
@@ -70,10 +69,24 @@ class Mesh:
         self.groups.append(Group(name, tuple(ranks), ranks.index(self.world.rank), handle))
         return self.groups[-1]
 
-    def _connect_pipeline(self) -> None:
-        """NCCL needs all ranks in a group's first batch of transfers, and connects each pair when it is first used."""
-        for step in (1, -1) if self.pp.handle else ():
-            sent, received = torch.zeros(2, 1, device=self.device)
-            to, source = (self.pp.index + step) % self.pp.size, (self.pp.index - step) % self.pp.size
-            self.pp.send_receive([(sent, to)], [(received, source)])()
-        self.pp.bytes_sent = 0
+    def _ranks_per_node(self) -> int:
+        """Where nodes differ in size, the largest number that divides all."""
+        here = int(os.environ.get("LOCAL_WORLD_SIZE", self.world.size))
+        return here if self.device.type == "meta" else self.world.share(math.gcd(*self.world.gather(here)))
+
+    def _connect(self) -> None:
+        """Use each group once, now.
+
+        NCCL connects at first use. It blocks the host for that, needs all ranks in a group's first transfer, and
+        allocates outside PyTorch's cache, which in the middle of a step may hold all the memory there is.
+        """
+        for group in (group for group in self.groups if group.handle):
+            sent, received = torch.zeros(2, group.size, device=self.device)
+            group.all_reduce(sent)()
+            group.all_gather(sent)()
+            if group in (self.tp, self.cp, self.ep_across, self.ep_within):
+                group.all_to_all(sent)()
+            for step in (1, -1) if group is self.pp else ():
+                to, source = (group.index + step) % group.size, (group.index - step) % group.size
+                group.send_receive([(sent, to)], [(received, source)])()
+            group.bytes_sent = 0

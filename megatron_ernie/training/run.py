@@ -27,12 +27,13 @@ def train(config: Config) -> None:
         if launch.start.step >= config.train.last_step:
             display.say(f"{config.run.dir} is at step {launch.start.step} already: there is nothing to train.")
             return
+        remedy = "Split the model further, with parallel.ep, parallel.pp or parallel.tp"
         try:
-            Run(launch, resources).train()
+            run = Run(launch, resources)
+            remedy = "Lower train.micro_batch or train.seq_len, or split the work over more ranks"
+            run.train()
         except torch.OutOfMemoryError as error:
-            raise UserError(
-                "the GPU ran out of memory. Lower train.micro_batch or train.seq_len, or use more ranks."
-            ) from error
+            raise UserError(f"the GPU of rank {world.rank} ran out of memory. {remedy}.") from error
         except KeyboardInterrupt:
             display.say("Interrupted. The same command goes on from the newest checkpoint, if there is one.")
             raise
@@ -51,7 +52,7 @@ class Run:
             self.trainer.state(False),
             launch.tokenizer,
             world,
-            config.checkpoint.keep,
+            config.checkpoint,
             folder.mark_saved,
         )
         self.records: list[Record] = []

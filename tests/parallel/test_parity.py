@@ -35,6 +35,15 @@ def test_layout_matches_one_rank(name):
     assert_matches_one_rank(tiny_config(parallel=layout), ranks)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["tp2", "pp2-vp2", "ep2", "cp3", "dp4", "ep8-on-4-nodes"])
+def test_layout_matches_one_rank_over_nccl(name):
+    ranks, layout = LAYOUTS[name]
+    if torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+    assert_matches_one_rank(tiny_config(parallel=layout), ranks, timeout=300, device="cuda")
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 @pytest.mark.parametrize("name", ["dp4", "tp2", "pp2-vp2", "cp3", "ep8-on-4-nodes", "tp2-pp2-vp2-cp2-ep4-dp2"])
 def test_low_precision_stays_within_twice_one_ranks_error(name, precision):

@@ -45,20 +45,20 @@ def assert_copies_are_identical(outcomes):
     assert all(outcome.metrics == outcomes[0].metrics for outcome in outcomes)
 
 
-def assert_matches_one_rank(config, ranks, batches=None, timeout=120):
+def assert_matches_one_rank(config, ranks, batches=None, timeout=120, device="cpu"):
     """Loss, gradient norm, each gradient and each final weight, by relative L2 distance from one rank in fp32.
 
     The bound is 1e-5 in fp32, and twice one rank's own distance in bf16 and FP8.
     """
     batches = batches or [random_batch(config, step) for step in range(config.train.steps)]
-    exact = train_briefly(World(), on_one_rank(config, precision="fp32"), batches)
+    exact = train_briefly(World(), on_one_rank(config, precision="fp32"), batches, device)
     batches, expected = with_routing(batches, exact.routing), results([exact])
     bounds = dict.fromkeys(expected, FP32_BOUND)
     if config.train.precision != "fp32":
-        alone = results([train_briefly(World(), on_one_rank(config), batches)])
+        alone = results([train_briefly(World(), on_one_rank(config), batches, device)])
         bounds = {name: max(FP32_BOUND, 2 * relative_error(alone[name], value)) for name, value in expected.items()}
 
-    outcomes = run_ranks(ranks, train_briefly, config, batches, timeout=timeout)
+    outcomes = run_ranks(ranks, train_briefly, config, batches, device, timeout=timeout)
     actual = results(outcomes)
     assert actual.keys() == expected.keys()
     errors = {name: relative_error(actual[name], value) for name, value in expected.items()}

@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from benchmarks.ranks import PRELOAD
 from megatron_ernie.errors import UserError
 from megatron_ernie.model.layout import check_layout
+from megatron_ernie.parallel.device import choose_device
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.sharding import named_weights
 from megatron_ernie.parallel.world import World
@@ -105,8 +106,8 @@ class Outcome:
     routing: dict
 
 
-def train_briefly(world, config, batches, device=CPU):
-    trainer = make_trainer(config, world, device)
+def train_briefly(world, config, batches, device="cpu"):
+    trainer = make_trainer(config, world, choose_device(device))
     routing, metrics, grads = record_routing(trainer), [], []
     update = trainer.optimizer.update
 
@@ -120,6 +121,8 @@ def train_briefly(world, config, batches, device=CPU):
         metrics.append(trainer.step(share_of(batch, trainer.mesh), step))
     weights = named_weights(trainer.model).items()
     copies = [(name, weight.sharding.offsets, weight.detach().to("cpu", copy=True)) for name, weight in weights]
+    copies += [(name, (0,), router.bias.cpu()) for name, router in trainer.model.routers().items()]
+    routing = {name: [ids.cpu() for ids in passes] for name, passes in routing.items()}
     return Outcome(metrics, grads, snapshot(trainer.state(with_copies=False)), copies, routing)
 
 

@@ -1,9 +1,13 @@
 """Whole runs on several ranks."""
 
+import errno
+import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import time
 import uuid
 from pathlib import Path
 
@@ -12,6 +16,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.ranks import run_ranks
+from megatron_ernie.checkpoint import saver
 from megatron_ernie.training import run
 from tests.support.training import read_checkpoint, read_metrics, relative_error, train_on_rank
 
@@ -69,6 +74,47 @@ def test_ranks_that_disagree_all_stop_with_the_reason(job, override, message):
     first, second = run_ranks(2, train_on_rank, [job.config(), job.config(override)], timeout=60)
     assert first == second
     assert message in first
+
+
+def train_on_uneven_nodes(world, config):
+    os.environ["LOCAL_WORLD_SIZE"] = str([2, 2, 1, 1][world.rank])
+    return train_on_rank(world, config)
+
+
+def test_nodes_may_have_different_numbers_of_ranks(job):
+    assert run_ranks(4, train_on_uneven_nodes, job.config("parallel.ep=4"), timeout=60) == [None] * 4
+    assert_close_runs(Path("run"), job.train("run.dir=alone"))
+
+
+def fail_in_the_second_save(world, config, fault):
+    write, saves = saver.write_boxes, itertools.count(1)
+
+    def write_or_fail(*args):
+        written = write(*args)
+        if next(saves) == 2 and world.rank == 1:
+            if fault == "full disk":
+                raise OSError(errno.ENOSPC, "No space left on device")
+            os.kill(os.getpid(), signal.SIGKILL) if fault == "kill" else time.sleep(600)
+        return written
+
+    saver.write_boxes = write_or_fail
+    raise SystemExit(train_on_rank(world, config))
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("kill", "exited with -9|[Cc]onnection"),
+        ("full disk", "on rank 1, the checkpoint .* No space left"),
+        ("stuck", "still not written after checkpoint.timeout_minutes"),
+    ],
+)
+def test_a_save_that_fails_on_one_rank_ends_the_job_and_loses_no_checkpoint(job, fault, message):
+    common = "parallel.pp=2", "checkpoint.every=2", "checkpoint.keep=1"
+    with pytest.raises(RuntimeError, match=message):
+        run_ranks(2, fail_in_the_second_save, job.config(*common, "checkpoint.timeout_minutes=0.1"), fault)
+    assert [path.name for path in Path("run/checkpoints").glob("step-*")] == ["step-0000002"]
+    assert read_metrics(train(job, 2, *common)) == read_metrics(train(job, 2, *common, "run.dir=unbroken"))
 
 
 def peak_bytes(world, config):

@@ -5,7 +5,7 @@ import torch
 
 from megatron_ernie.parallel.world import World
 from tests.support.parity import results, with_routing
-from tests.support.training import CPU, make_trainer, random_batch, relative_error, tiny_config, train_briefly
+from tests.support.training import make_trainer, random_batch, relative_error, tiny_config, train_briefly
 
 
 @pytest.mark.parametrize("micro_batch", [1, 4])
@@ -56,7 +56,7 @@ def test_a_step_through_the_triton_kernels_matches_the_cpu_kernels(request, wher
     native = train_briefly(World(), config, batches)
     if where == "interpreter":
         request.getfixturevalue("interpreter")
-    device = CPU if where == "interpreter" else torch.device("cuda", 0)
+    device = "cpu" if where == "interpreter" else "cuda"
     actual = results([train_briefly(World(), config, with_routing(batches, native.routing), device)])
     errors = {name: relative_error(actual[name], value) for name, value in results([native]).items()}
     assert 0 < max(errors.values()) < bound, errors
