@@ -1,7 +1,7 @@
 """The attention and the experts as implementations that transformers' own models can choose by name."""
 
 from collections.abc import Callable
-from functools import cache, partial, wraps
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from ernie_kernels.attention import ColumnMask, flashmask_attention
 from ernie_kernels.moe.experts import moe_experts
 
-ATTENTION = "flashmask"
+ATTENTION = "ernie"
+"""transformers would take any name with "flash" in it for a build of FlashAttention, and try to import that."""
 
 _PROBES = 16
 """How many rows each round of `_reach` tries for a key. More would take more memory, and fewer more launches."""
@@ -28,27 +29,14 @@ _UNSUPPORTED = {
 
 @cache
 def register_with_transformers() -> None:
-    """Make `attn_implementation="flashmask"` and `experts_implementation="ernie"` or `"ernie_fp8"` available."""
-    from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+    """Make `attn_implementation="ernie"` and `experts_implementation="ernie"` or `"ernie_fp8"` available."""
+    from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.integrations.moe import ExpertsInterface
 
     AttentionInterface.register(ATTENTION, _attention)
     AttentionMaskInterface.register(ATTENTION, _make_mask)
     ExpertsInterface.register("ernie", partial(_experts, fp8=False))
     ExpertsInterface.register("ernie_fp8", partial(_experts, fp8=True))
-
-    # transformers takes any name with "flash" in it for a build of FlashAttention, which it then fails to import.
-    resolve = PreTrainedModel._check_and_adjust_attn_implementation
-
-    @wraps(resolve)
-    def keep_ours(self: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
-        if attn_implementation != ATTENTION:
-            return resolve(self, attn_implementation, *args, **kwargs)
-        if not (self._supports_flash_attn or self._supports_attention_backend):
-            raise _refusal(f"the attention of {type(self).__name__}, which needs a dense mask")
-        return ATTENTION
-
-    PreTrainedModel._check_and_adjust_attn_implementation = keep_ours  # type: ignore[method-assign]
 
 
 class _PassMask:
@@ -64,6 +52,14 @@ class _PassMask:
     def __init__(self, start: Tensor, end: Tensor, padded: bool) -> None:
         self.start, self.end, self.padded = start, end, padded
         self._planned: dict[torch.device, ColumnMask] = {}
+
+    @classmethod
+    def __torch_function__(cls, *_: object) -> None:
+        """Reached when a model computes attention by itself, and adds what it takes for a tensor to its scores."""
+        raise _refusal("the attention of a model that needs a dense mask")
+
+    def __getitem__(self, _: object) -> None:
+        self.__torch_function__()
 
     def plan(self, q: Tensor, options: dict[str, Any]) -> ColumnMask:
         if q.device not in self._planned:

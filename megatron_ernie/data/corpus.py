@@ -48,9 +48,6 @@ class Corpus:
         train, valid = distinct(self._train.values()), distinct(self._valid.values())
         self.needs_named_tokenizer = next((path for path in train + valid if format_of(path) is Format.MEGATRON), None)
         """The first Megatron file, if any. Its ids mean nothing to a tokenizer that is trained now."""
-        trained = {path.resolve() for path in train} if valid else set()
-        if both := next((path for path in valid if path.resolve() in trained), None):
-            log.warning("%s is in both data.train and data.valid, so the validation loss will be too low.", both)
         if any(source.weight for source in settings.valid):
             log.warning("The weights in data.valid have no effect: validation counts every position once.")
 
@@ -90,6 +87,7 @@ class Corpus:
             start_id=tokenizer.start_id,
             end_id=tokenizer.end_id,
             fingerprint=digest(VERSION, shares, [[index.key for index in group] for group in train]),
+            valid_fingerprint=digest([index.key for index in valid]),
         )
 
     def _find(self, pattern: str, key: str) -> list[Path]:
@@ -111,6 +109,9 @@ class Corpus:
             record = self._cache / "surveys" / digest(str(Path(pattern).absolute()), text_key)
             files.extend(survey_files(paths, text_key, record, lambda done: report((len(files) + done) / total)))
         self._surveyed = {file.path: file for file in files}
+        trained = {file.survey.content for file in self._files(self._train.values())}
+        if both := next((file for file in self._files(self._valid.values()) if file.survey.content in trained), None):
+            log.warning("%s is in both data.train and data.valid, so the validation loss will be too low.", both.path)
 
     def _files(self, entries: Iterable[list[Path]]) -> list[DataFile]:
         return [self._surveyed[path] for path in distinct(entries)]

@@ -110,6 +110,8 @@ class IndexedCorpus:
     end_id: int
     fingerprint: str
     """Changes with the training documents, their tokens or their weights, and not with paths, times or formats."""
+    valid_fingerprint: str = ""
+    """The same for `data.valid`."""
 
     @property
     def train_tokens(self) -> int:

@@ -58,7 +58,8 @@ class Pipeline:
         hidden, output, loss = self.graphs.pop((action.stage, action.micro_batch))
         results = (output, self._receive(action)), (loss, None)
         if roots := [(root, grad) for root, grad in results if root is not None and root.requires_grad]:
-            torch.autograd.backward(*zip(*roots, strict=True))
+            tensors, grads = zip(*roots, strict=True)
+            torch.autograd.backward(tensors, grads)
         if hidden is not None:
             assert hidden.grad is not None
             self.outbox[action._replace(stage=action.stage - 1)] = hidden.grad

@@ -83,7 +83,7 @@ class Launch:
             self.vocab_size = (self.source or self.tokenizer).vocab_size
             check_memory(config, self.vocab_size, self.device, self.precision, world.size)
             self.data = data = corpus.index(self.tokenizer, self.display.working)
-        contents = {"the content of data.train": data.fingerprint, "the size of data.valid": data.valid_tokens}
+        contents = {"the content of data.train": data.fingerprint, "the content of data.valid": data.valid_fingerprint}
         world.agree(contents, "Give all nodes the same files.")
         self.stream_name = f"{data.fingerprint}-{config.run.seed}"
         with world.together():

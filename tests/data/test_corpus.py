@@ -80,7 +80,8 @@ def test_the_fingerprint_follows_the_mixture_and_not_validation(tmp_path):
 
 def test_doubtful_validation_data_draws_a_warning(tmp_path, caplog):
     path = write_jsonl(tmp_path / "valid.jsonl", ["text"])
-    corpus(tmp_path, valid={"path": path, "weight": 2})
+    copy = write_jsonl(tmp_path / "copy.jsonl", ["text"])
+    list(corpus(copy, valid={"path": path, "weight": 2}).sample_texts(10, 0))
     assert "valid.jsonl is in both" in caplog.text and "weights in data.valid" in caplog.text
 
 

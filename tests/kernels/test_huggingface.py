@@ -37,7 +37,7 @@ LENGTHS = [17, 1, 1, 21]
 each_model = pytest.mark.parametrize("name", MODELS)
 
 
-def build(kind, attention="flashmask", experts="ernie", **settings):
+def build(kind, attention="ernie", experts="ernie", **settings):
     register_with_transformers()
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **SIZES | settings)
@@ -149,15 +149,15 @@ def test_an_encoder_without_a_mask_sees_everything():
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     theirs = transformers.CLIPVisionModel(transformers.CLIPVisionConfig(image_size=16, patch_size=4, **sizes))
     ours, image = copy.deepcopy(theirs), torch.randn(2, 3, 16, 16)
-    ours.set_attn_implementation("flashmask")
-    assert ours.config._attn_implementation == "flashmask"
+    ours.set_attn_implementation("ernie")
+    assert ours.config._attn_implementation == "ernie"
     torch.testing.assert_close(ours(image).last_hidden_state, theirs(image).last_hidden_state)
 
 
 def test_a_saved_model_loads_onto_the_kernels_and_compiles_whole(tmp_path):
     theirs = pair("ernie")[1]
     theirs.save_pretrained(tmp_path)
-    ours = type(theirs).from_pretrained(tmp_path, attn_implementation="flashmask", experts_implementation="ernie")
+    ours = type(theirs).from_pretrained(tmp_path, attn_implementation="ernie", experts_implementation="ernie")
     inputs = {"input_ids": tokens(1, 20), "position_ids": torch.arange(20)[None] % 12, "use_cache": False}
     logits = torch.compile(ours, fullgraph=True, backend="eager")(**inputs).logits
     assert_same_training(ours, logits, theirs, theirs(**inputs).logits)
@@ -192,7 +192,7 @@ GPT_OSS = {"num_local_experts": 4, "num_experts_per_tok": 2}
         ("qwen3_moe", QWEN | {"attention_dropout": 0.1}, {}, "dropout"),
         ("gemma2", {"experts": None}, {}, "soft-capping"),
         ("gpt_oss", GPT_OSS, {}, "sinks"),
-        ("bloom", {}, {}, "BloomForCausalLM"),
+        ("bloom", {}, {}, "needs a dense mask"),
         ("qwen3_moe", QWEN, {"attention_mask": torch.zeros(1, 1, 8, 8)}, "4D attention_mask"),
         ("qwen3_moe", QWEN, {"attention_mask": torch.ones(1, 8, 8)}, "3D attention_mask"),
         ("qwen3_moe", QWEN, {"output_attentions": True}, "output_attentions"),
