@@ -1,5 +1,7 @@
 """Inputs for the attention tests, and the comparison with the plain reference."""
 
+import mmap
+
 import torch
 
 from ernie_kernels import ColumnMask, flashmask_attention
@@ -14,6 +16,26 @@ def make_qkv(queries, keys, *, batch=1, heads=2, kv_heads=1, dim=32, dtype=torch
     generator = torch.Generator().manual_seed(seed)
     shapes = (queries, heads), (keys, kv_heads), (keys, kv_heads)
     return [torch.randn(batch, *shape, dim, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
+
+
+def make_paged(lengths, *, heads=4, kv_heads=2, dim=32, page_size=16, dtype=torch.bfloat16, device="cpu", seed=0):
+    """Shuffled pages in the halves of one cache. Unused slots hold NaN, and unused entries of the table no page."""
+    generator = torch.Generator().manual_seed(seed)
+    counts = [-(-length // page_size) for length in lengths]
+    cache = torch.full((sum(counts) + 1, page_size, 2, kv_heads, dim), torch.nan)
+    table = torch.full((len(lengths), max(counts, default=0)), 2**30)
+    for row, pages in enumerate(torch.randperm(sum(counts), generator=generator).split(counts)):
+        table[row, : len(pages)], key = pages, torch.arange(lengths[row])
+        cache[pages[key // page_size], key % page_size] = torch.randn(len(key), 2, kv_heads, dim, generator=generator)
+    q = torch.randn(len(lengths), heads, dim, generator=generator).to(device, dtype)
+    return q, *cache.to(device, dtype).unbind(2), table.int().to(device), torch.tensor(lengths).int().to(device)
+
+
+def reserve(size, device):
+    """bf16 [size]. On a CPU, the system gives memory only to the pages that are touched."""
+    if device.type == "cpu":
+        return torch.frombuffer(mmap.mmap(-1, 2 * size, mmap.MAP_PRIVATE), dtype=torch.bfloat16)
+    return torch.empty(size, dtype=torch.bfloat16, device=device)
 
 
 def random_intervals(queries, keys, ranges, batch=1, seed=0):

@@ -1,12 +1,19 @@
-import mmap
-
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from ernie_kernels import ColumnMask, flashmask_attention
 from ernie_kernels.attention import reference
-from tests.kernels.attention.cases import attend, check_against_reference, make_qkv, random_intervals, random_mask
+from tests.kernels.attention.cases import (
+    TOLERANCE,
+    attend,
+    check_against_reference,
+    make_qkv,
+    random_intervals,
+    random_mask,
+    reserve,
+)
+from tests.kernels.devices import many_compilations
 from tests.support.ops import (
     assert_identical,
     check_autocast,
@@ -57,6 +64,7 @@ def test_lengths_off_the_tile_size_match_the_reference(device, queries, keys):
     check_against_reference(*make_qkv(queries, keys, device=device), ColumnMask.causal(keys, queries, device=device))
 
 
+@many_compilations
 @pytest.mark.parametrize("dim", [16, 17, 40, 64, 96, 128, 200, 256])
 def test_head_sizes_match_the_reference(device, dim):
     qkv = make_qkv(256, 131, heads=1, dim=dim, device=device)
@@ -71,8 +79,15 @@ def test_every_cpu_build_matches_the_reference(cpu_build, dtype, dim):
 
 
 @pytest.mark.gpu
-@DTYPES
-@pytest.mark.parametrize("dim", [16, 64, 72, 128, 256])
+@pytest.mark.parametrize(
+    ("dtype", "dim"),
+    [
+        pytest.param(dtype, dim, marks=() if dtype == torch.bfloat16 and dim in (64, 128, 256) else pytest.mark.large)
+        for dtype in TOLERANCE
+        for dim in (16, 64, 72, 128, 256)
+    ],
+    ids=str,
+)
 def test_many_tiles_match_the_reference_on_a_gpu(dtype, dim):
     qkv = make_qkv(2501, 2501, batch=2, heads=4, kv_heads=2, dim=dim, dtype=dtype, device="cuda")
     mask = ColumnMask.from_cu_seqlens(torch.tensor([0, 90, 1900, 2300], device="cuda"), 2501)
@@ -192,11 +207,7 @@ def test_empty_inputs_give_zeros(device, batch, queries, keys):
 
 def test_rows_past_two_to_the_31_are_read(device):
     size, stride = 2**31 + 2**26, 2**24
-    # The system gives memory only to the pages that are touched.
-    if device.type == "cpu":
-        memory = torch.frombuffer(mmap.mmap(-1, 2 * size, mmap.MAP_PRIVATE), dtype=torch.bfloat16)
-    else:
-        memory = torch.empty(size, dtype=torch.bfloat16, device=device)
+    memory = reserve(size, device)
     qkv, mask = make_qkv(131, 131, heads=1, device=device), ColumnMask.causal(131, device=device)
     fused = memory.as_strided((1, 131, 3, 32), (size, stride, 32, 1)).copy_(torch.cat(qkv, dim=2).detach())
     views = [view.requires_grad_() for view in fused.split(1, dim=2)]

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from tests.kernels.devices import many_compilations, real_devices
 from tests.kernels.fused.cases import CASES, DTYPES, assert_near, check_against_reference, randn
 from tests.support import ops
 
 
+@many_compilations
 @pytest.mark.parametrize(
     ("dtype", "length", "width"),
     [(torch.float32, 1, 3), (torch.float32, 7, 333), (torch.bfloat16, 19, 64), (torch.float16, 7, 333)],
@@ -57,16 +59,18 @@ def test_threads_change_no_bit(case):
     ops.assert_identical(*results)
 
 
+@many_compilations
 def test_autocast_lowers_only_the_loss_product(case, device):
     lowered = (0, 1) if case is CASES["linear_cross_entropy"] else ()
     ops.check_autocast(case.op, *case.inputs(5, 16, device=device), lowered=lowered)
 
 
+@many_compilations
 def test_compiles_to_one_graph(case, device):
     ops.check_compiled(case.op, case.inputs(5, 16, device=device), case.inputs(5, 16, device=device))
 
 
-@pytest.mark.parametrize("device", ["native", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+@real_devices
 def test_inductor_compiles_all_ops_together(device):
     def chain(x, table, weight, head, targets):
         turned = CASES["uni_rope"].op(x, table).flatten(2)

@@ -19,6 +19,12 @@ def train_experts(dtype, fp8, size=4096, width=3072, batches=((64, 2),), accumul
         moe_experts(x, ids, routing, *weights, fp8, accumulate_into=totals).sum().backward()
 
 
+def infer_experts(fp8):
+    with torch.no_grad():
+        weights = [torch.empty(2, *shape, dtype=torch.bfloat16) for shape in [(2 * 3072, 4096), (4096, 3072)]]
+        moe_experts(torch.zeros(1, 4096).bfloat16(), torch.zeros(1, 2).int(), torch.zeros(1, 2), *weights, fp8)
+
+
 def train_router(batches=((64, 2),)):
     for tokens, top_k in batches:
         logits, bias = torch.zeros(tokens, 64, requires_grad=True), torch.zeros(64)
@@ -53,6 +59,12 @@ def test_fp8_products_fit_the_card_and_use_fp8_tensor_cores(capability, instruct
     check_products(kernels)
     assert all(instruction in kernel.sass for kernel in kernels if kernel.name in PRODUCTS)
     assert [kernel.spills for kernel in compile_launches(cast_rows, capability)] == [0, 0]
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_forward_pass_that_saves_nothing_fits_the_card(fp8):
+    (kernel,) = [kernel for kernel in compile_launches(infer_experts, 90, fp8) if kernel.name == "_project_up"]
+    assert kernel.uses_tensor_cores and kernel.spills <= 32
 
 
 def test_fp32_products_stay_off_tf32():

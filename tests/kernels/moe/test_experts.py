@@ -5,6 +5,7 @@ import torch
 
 from ernie_kernels import count_experts, dequantize_rows, moe_experts, quantize_experts, quantize_rows, route
 from ernie_kernels.moe import reference
+from tests.kernels.devices import many_compilations
 from tests.kernels.moe.cases import check_against_reference, layer, make_inputs, relative_error
 from tests.support.ops import assert_identical, check_repeatable, check_strided, outputs_and_gradients
 
@@ -13,18 +14,27 @@ both_precisions = pytest.mark.parametrize("fp8", [False, True], ids=["plain", "f
 all_types = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 
 
+@many_compilations
 @both_precisions
 @all_types
 def test_output_and_gradients_match_the_reference(device, dtype, fp8):
     check_against_reference(make_inputs(device, tokens=90, dtype=dtype), fp8)
 
 
+@many_compilations
 @both_precisions
 @pytest.mark.parametrize(("size", "width"), [(256, 256), (300, 131), (1, 1)])
 def test_any_size_and_width_work(device, size, width, fp8):
     # A weight gradient of two or four numbers may cancel to where bf16 says nothing about it.
     dtype = torch.float32 if fp8 or size == 1 else torch.bfloat16
     check_against_reference(make_inputs(device, tokens=140, size=size, width=width, experts=2, dtype=dtype), fp8)
+
+
+@pytest.mark.gpu
+@both_precisions
+def test_many_tiles_match_the_reference_on_a_gpu(fp8):
+    inputs = make_inputs("cuda", tokens=700, size=1024, width=1024, experts=2, dtype=torch.bfloat16)
+    check_against_reference(inputs, fp8)
 
 
 @both_precisions

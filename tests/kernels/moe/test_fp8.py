@@ -5,6 +5,7 @@ import torch
 
 from ernie_kernels import QuantizedExperts, dequantize_rows, quantize_experts, quantize_rows
 from ernie_kernels.moe.reference import round_to_fp8
+from tests.kernels.devices import many_compilations
 from tests.support.ops import assert_identical, strided
 
 pytestmark = pytest.mark.usefixtures("nan_memory")
@@ -38,6 +39,7 @@ def test_every_cpu_build_casts_as_pytorch_does(cpu_build):
     check_every_code_and_tie("cpu")
 
 
+@many_compilations
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("shape", [(37, 300), (2, 3, 128), (4, 5), (0, 64)], ids=str)
 def test_rows_come_back_as_the_reference_rounds_them(device, shape, dtype):

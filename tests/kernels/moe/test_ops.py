@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ernie_kernels import backend, count_experts, dequantize_rows, moe_experts, quantize_experts, quantize_rows, route
+from tests.kernels.devices import real_devices
 from tests.kernels.moe.cases import layer, make_inputs
 from tests.support.ops import (
     assert_identical,
@@ -15,8 +16,6 @@ from tests.support.ops import (
 )
 
 both_precisions = pytest.mark.parametrize("fp8", [False, True], ids=["plain", "fp8"])
-# What is tested here lies above the kernels, so the slow interpreter would add nothing.
-real_devices = pytest.mark.parametrize("device", ["native", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 
 
 def routed_layer(fp8, top_k=2):
@@ -102,6 +101,14 @@ def test_one_compiled_graph_adds_into_a_bucket(device, fp8, compiler):
         output.sum().backward()
     expected = torch.autograd.grad(moe_experts(*inputs, fp8).sum(), [inputs[0], *weights])
     torch.testing.assert_close([inputs[0].grad, *views], [2 * grad for grad in expected])
+
+
+def test_a_compiled_graph_fills_the_bucket_of_the_only_weight_that_learns():
+    x, ids, routing, gate_up, down = (tensor.detach() for tensor in make_inputs("cpu"))
+    inputs, buckets = (x, ids, routing, gate_up, down.requires_grad_()), (gate_up * 0, torch.zeros_like(down))
+    torch.compiler.reset()
+    torch.compile(layer(False, accumulate_into=buckets), fullgraph=True, backend="aot_eager")(*inputs).sum().backward()
+    assert_identical(buckets, (gate_up * 0, *torch.autograd.grad(moe_experts(*inputs).sum(), down)))
 
 
 def test_routing_weights_may_have_the_type_of_x():

@@ -20,3 +20,15 @@ def test_fp8_rows_keep_their_bytes(device):
     x = torch.randn(4, 8, device=device).to(torch.float8_e4m3fn)
     packed = Packing(torch.tensor([[0, 1], [0, 0], [1, 1], [0, 0]], device=device).bool()).pack(x, 3)
     assert torch.equal(packed.float(), x.float()[[2, 0, 2]])
+
+
+def test_the_ops_pass_opcheck_and_compile_to_one_graph():
+    def round_trip(wanted, x):
+        packing = Packing(wanted)
+        return packing.sum(packing.pack(x, 3))
+
+    wanted, x = torch.tensor([[0, 1], [0, 0], [1, 1]]).bool(), torch.randn(3, 8)
+    torch.library.opcheck(torch.ops.ernie.sort_by_destination, (wanted,))
+    torch.library.opcheck(torch.ops.ernie.sum_copies, (x, Packing(wanted).layout))
+    compiled = torch.compile(round_trip, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(wanted, x), x * wanted.sum(1, keepdim=True))
