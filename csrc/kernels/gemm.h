@@ -229,41 +229,61 @@ template <class F, class Sink>
   }
 }
 
-// As `multiply` by Right<F>().set_transposed(source, depth, columns, depth), to the bit, for up to kRows rows. So few
-// do not repay a packed copy: each square of the source is transposed in registers and used at once.
+// Copies what there is of kLanes rows of `width` elements to `target`, with zeros for the rest.
+template <class T>
+[[gnu::noinline]] const T* pad_square(const T* source, int64_t stride, int64_t rows, int64_t columns, int64_t width,
+                                      T* target) {
+  std::fill_n(target, kLanes * width, T{});
+  for (int64_t row = 0; row < std::min(rows, kLanes); ++row) {
+    std::copy_n(source + row * stride, std::min(columns, width), target + row * width);
+  }
+  return target;
+}
+
+// Up to kRows rows times the kLanes columns from `column`, which begin at `source`. Each square of those is
+// transposed and used at once.
 template <int kRows, class F, class T, class Sink>
-[[gnu::noinline]] void multiply_unpacked(const Left<F>& left, const T* source, int64_t depth, int64_t columns,
-                                         Sink sink) {
+[[gnu::noinline]] void multiply_unpacked_tile(const Left<F>& left, const T* source, int64_t depth, int64_t columns,
+                                              int64_t row, int64_t column, Sink& sink) {
   if constexpr (kRows > 1) {
-    if (left.rows < kRows) return multiply_unpacked<kRows - 1>(left, source, depth, columns, sink);
+    if (left.rows - row < kRows) {
+      return multiply_unpacked_tile<kRows - 1>(left, source, depth, columns, row, column, sink);
+    }
   }
   constexpr int64_t kStep = kLanes * words::kDepth<F>;
-  for (int64_t column = 0; column < columns; column += kLanes, source += kLanes * depth) {
-    Vec sums[kRows] = {};
-    const char* factors = left.start;
-    auto add_square = [&](int64_t d, auto count, auto rest) {
-      WordVec square[kLanes];
+  Vec sums[kRows] = {};
+  const char* factors = left.start + row * left.row_bytes;
+  for (int64_t d = 0; d < depth; d += kStep) {
+    T padded[kLanes * kStep];
+    const bool whole = column + kLanes <= columns && d + kStep <= depth;
+    const T* corner = whole ? source + d : pad_square(source + d, depth, columns - column, depth - d, kStep, padded);
+    WordVec square[kLanes];
 #pragma GCC unroll 16
-      for (int64_t i = 0; i < kLanes; ++i) {
-        __builtin_prefetch(source + kLanes * (depth + d) + i * kStep);
-        square[i] = i < count ? words::along<F>(source + i * depth + d, rest) : WordVec{};
-      }
-      words::transpose(square);
-#pragma GCC unroll 16
-      for (int64_t word = 0; word < kLanes; ++word, factors += left.word_bytes) {
-        if (word * words::kDepth<F> >= rest) break;
-        for (int row = 0; row < kRows; ++row) {
-          const WordVec factor = WordVec{} + read<uint32_t>(factors + row * left.row_bytes);
-          sums[row] = words::multiply_add<F>(sums[row], factor, square[word]);
-        }
-      }
-    };
-    int64_t d = 0;
-    for (; column + kLanes <= columns && d + kStep <= depth; d += kStep) {
-      add_square(d, std::integral_constant<int64_t, kLanes>{}, std::integral_constant<int64_t, kStep>{});
+    for (int64_t i = 0; i < kLanes; ++i) {
+      __builtin_prefetch(source + kLanes * (depth + d) + i * kStep);  // The next columns, in the order of memory.
+      square[i] = words::along<F>(corner + i * (whole ? depth : kStep), kStep);
     }
-    for (; d < depth; d += kStep) add_square(d, columns - column, depth - d);
-    for (int row = 0; row < kRows; ++row) sink(row, column, sums[row], columns - column);
+    words::transpose(square);
+    const int64_t count = std::min(kLanes, ceil_div(depth - d, words::kDepth<F>));
+#pragma GCC unroll 1
+    for (int64_t word = 0; word < count; ++word, factors += left.word_bytes) {
+#pragma GCC unroll 8
+      for (int i = 0; i < kRows; ++i) {
+        const WordVec factor = WordVec{} + read<uint32_t>(factors + i * left.row_bytes);
+        sums[i] = words::multiply_add<F>(sums[i], factor, square[word]);
+      }
+    }
+  }
+  for (int i = 0; i < kRows; ++i) sink(row + i, column, sums[i], columns - column);
+}
+
+// As `multiply` by source[column * depth + d], to the bit, for so few rows that a packed copy would not pay.
+template <class F, class T, class Sink>
+void multiply_unpacked(const Left<F>& left, const T* source, int64_t depth, int64_t columns, Sink sink) {
+  for (int64_t column = 0; column < columns; column += kLanes) {
+    for (int64_t row = 0; row < left.rows; row += kTileRows) {
+      multiply_unpacked_tile<kTileRows>(left, source + column * depth, depth, columns, row, column, sink);
+    }
   }
 }
 

@@ -8,7 +8,7 @@ namespace {
 // A task takes this many rows, which stay in the L2 cache. It is a multiple of kBlock, as 128x1 scales need.
 constexpr int64_t kChunk = 256;
 // With this few rows, as in generation, an expert's weights are multiplied where they lie.
-constexpr int kFewRows = 6;
+constexpr int64_t kFewRows = 2 * kTileRows;
 
 template <class Body>
 void with_factor_type(const Operand& operand, Body&& body) {
@@ -146,7 +146,7 @@ void for_each_product(const Operand& rows, bool by_token, const Operand& matrice
       float* sums = scratch.sums.reserve((kChunk + 2) * columns);
       if (count <= kFewRows && weights.is_dense_in_depth()) {
         weights.with_matrix(expert, scratch.dequantized, [&](const auto* matrix) {
-          multiply_unpacked<kFewRows>(scratch.left, matrix, depth, columns, assign_to(sums, columns));
+          multiply_unpacked(scratch.left, matrix, depth, columns, assign_to(sums, columns));
         });
       } else {
         if (scratch.packed_expert != expert) weights.pack(expert, scratch.right, scratch.dequantized);

@@ -95,7 +95,7 @@ def test_few_rows_on_a_cpu_give_the_bits_of_many(cpu_build, dtype, fp8):
     ids = torch.zeros(20, 1, dtype=torch.int64)
     x, ids, routing, *weights = make_inputs("cpu", size=77, width=35, experts=1, dtype=dtype, ids=ids)
     many = moe_experts(x, ids, routing, *weights, fp8)
-    for rows in range(1, 9):
+    for rows in range(1, 18):
         assert_identical(moe_experts(x[:rows], ids[:rows], routing[:rows], *weights, fp8), many[:rows])
 
 
