@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, SupportsInt, cast
 
 import numpy as np
 import torch
@@ -50,8 +50,8 @@ def _beside_transformers(precision: str, options: Options) -> Iterator[Result]:
     """Greedy, on random weights. Only the tokens that a request asked for count, and reading prompts takes time."""
     model, random = _untrained(precision, options.device), np.random.default_rng(0)
 
-    def request(prompt: int, max_tokens: int) -> Request:
-        ids = random.integers(FIRST_MERGE, model.stored.vocab_size, prompt).tolist()
+    def request(prompt: SupportsInt, max_tokens: SupportsInt) -> Request:
+        ids = random.integers(FIRST_MERGE, model.stored.vocab_size, int(prompt)).tolist()
         return Request(ids, max_tokens=int(max_tokens), temperature=0)
 
     cases = {
@@ -95,8 +95,8 @@ def _fastest_peer(model: Model, requests: list[Request], quick: bool) -> tuple[s
     """
     from transformers import CompileConfig
 
-    compiled = CompileConfig()
-    compiled._compile_all_devices = True
+    compiled: Any = CompileConfig()
+    compiled._compile_all_devices = True  # transformers would not compile on a CPU otherwise.
     caches: dict[str, dict[str, Any]] = {
         "dynamic cache": {},
         "static cache": {"cache_implementation": "static", "disable_compile": True},
@@ -117,7 +117,8 @@ def _fastest_peer(model: Model, requests: list[Request], quick: bool) -> tuple[s
         built = build_peer(model.settings, model.stored.vocab_size, model.backbone.state_dict(), **options)
         return built.to(model.backbone.dtype).eval()
 
-    calls, seconds = {}, {}
+    calls = {}
+    seconds: dict[str, float] = {}
     for experts, size, kind in ways:
         name = f"best of {len(ways)}: {experts}, {kind}" + f", batches of {size}" * (not single)
         calls[name] = partial(_peer_generate, peer(experts), requests, size, **caches[kind])
