@@ -42,7 +42,7 @@ def _allocate(
 
 def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     x, _, routing_weights, w_gate_up, w_down, quantized, *_ = inputs
-    ctx.fp8 = bool(quantized)
+    ctx.fp8 = len(quantized) > 0
     if quantized:
         weights = QuantizedExperts(*quantized)
         rest = weights.gate_up_transposed, weights.gate_up_scales, weights.down_transposed, weights.down_scales
@@ -161,7 +161,12 @@ class _Accumulating(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         routing_weights, *saved = ctx.saved_tensors
-        grad_x, grad_routing = _experts_backward(
-            grad, routing_weights, saved, ctx.gate_up_bucket, ctx.down_bucket, True
-        )
+        buckets = ctx.gate_up_bucket, ctx.down_bucket
+        in_place = not torch.compiler.is_compiling()
+        # Inductor copies one of two views of a storage that an op changes, and in torch 2.11 overruns that copy.
+        targets = buckets if in_place else [None if total is None else torch.empty_like(total) for total in buckets]
+        grad_x, grad_routing = _experts_backward(grad, routing_weights, saved, *targets, in_place)
+        for bucket, target in zip(buckets, targets, strict=True):
+            if bucket is not None and not in_place:
+                bucket.add_(target)
         return None, None, grad_x, None, grad_routing, None, None, *[None] * len(QuantizedExperts._fields) * ctx.fp8

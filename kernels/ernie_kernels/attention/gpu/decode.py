@@ -18,7 +18,7 @@ def decode_attention(
 ) -> None:
     (rows, heads, dim), (pages, page_size, kv_heads, _), max_pages = q.shape, key_cache.shape, page_table.shape[1]
     group, width = heads // kv_heads, max(16, triton.next_power_of_2(dim))
-    step = 16 if q.dtype == torch.float32 else min(64, 8192 // width)
+    step = 16 if q.dtype == torch.float32 or width > 128 else 64
     spans = max(1, min(SPANS.value, triton.cdiv(max_pages * page_size, SPAN_UNIT.value)))
     parts = q.new_empty(rows, heads, spans, dim, dtype=torch.float32)
     log_sums = q.new_empty(rows, heads, spans, dtype=torch.float32)
