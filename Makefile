@@ -37,7 +37,7 @@ gpu-check:
 	@$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'error: torch finds no GPU.')"
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	$(PYTHON) -m pytest -m "gpu and not large"
-	$(PYTHON) -m benchmarks attention experts fused train --quick
+	$(PYTHON) -m benchmarks attention experts fused train generate --quick
 
 install: $(VENV)/.built
 

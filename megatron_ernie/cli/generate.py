@@ -10,14 +10,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, TextIO
 
-from typer import Argument, Option
+from typer import Option
 
+from megatron_ernie.cli.options import Device, Ep, ModelPath, Precision, Tp
 from megatron_ernie.errors import UserError
 from megatron_ernie.inference.request import Generation, Limits, Request
 
 
 def generate(
-    model: Annotated[Path, Argument(metavar="MODEL", help="A run folder, a checkpoint, an export or an import.")],
+    model: ModelPath,
     prompt: Annotated[str | None, Option(metavar="TEXT", help="The text to continue.")] = None,
     prompts: Annotated[
         Path | None,
@@ -31,10 +32,10 @@ def generate(
     seed: Annotated[int, Option(metavar="N", help="In a file, each prompt takes the next seed.")] = Request.seed,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. May be repeated.")] = None,
     speculate: Annotated[bool, Option("--speculate", help="Draft tokens with the MTP head.")] = False,
-    device: Annotated[str, Option(metavar="auto|cpu|cuda")] = "auto",
-    precision: Annotated[str, Option(metavar="auto|fp32|bf16|fp8", help="auto: fp32 on a CPU, else bf16.")] = "auto",
-    tp: Annotated[int, Option(metavar="N", help="Tensor parallelism, under torchrun.")] = 1,
-    ep: Annotated[int, Option(metavar="N", help="Expert parallelism, under torchrun.")] = 1,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    tp: Tp = 1,
+    ep: Ep = 1,
     max_batch: Annotated[int, Option(metavar="N", help="Prompts that run at once.")] = Limits.max_batch,
     cuda_graphs: Annotated[bool, Option(help="Replay decoding steps as CUDA graphs on a GPU.")] = True,
 ) -> None:
@@ -65,25 +66,24 @@ def _texts(prompt: str | None, file: Path | None, out: Path | None) -> list[str]
         return [prompt]
     if file is None or prompt is not None:
         raise UserError("give either --prompt TEXT or --prompts FILE.")
+    if not (texts := _read_prompts(file)):
+        raise UserError(f"{file} holds no prompt. Write one on each line.")
+    return texts
+
+
+def _read_prompts(file: Path) -> list[str]:
+    from megatron_ernie.data.files import Format, format_of
+    from megatron_ernie.data.readers import read_records
+
+    if format_of(file) is Format.JSON_LINES:
+        records = list(read_records(file, ["prompt"]))
+        if where := next((where for where, record in records if not isinstance(record.get("prompt"), str)), None):
+            raise UserError(f'{where} has no text under "prompt". Write {{"prompt": "..."}} on each line.')
+        return [record["prompt"] for _, record in records]
     try:
-        lines = file.read_text(encoding="utf-8-sig").split("\n")
+        return [line for line in file.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
     except (OSError, UnicodeError) as error:
         raise UserError(f"cannot read {file} ({error}). Give --prompts a file of UTF-8 text.") from error
-    numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
-    if not numbered:
-        raise UserError(f"{file} holds no prompt. Write one on each line.")
-    return [_from_json(line, f"{file}:{number}") if file.suffix == ".jsonl" else line for number, line in numbered]
-
-
-def _from_json(line: str, where: str) -> str:
-    remedy = 'Write {"prompt": "..."} on each line.'
-    try:
-        record = json.loads(line)
-    except ValueError as error:
-        raise UserError(f"{where} is not JSON. {remedy}") from error
-    if not isinstance(record, dict) or not isinstance(record.get("prompt"), str):
-        raise UserError(f'{where} has no text under "prompt". {remedy}')
-    return record["prompt"]
 
 
 def _write(results: Iterable[tuple[Request, Generation]], out: Path | None, as_json: bool, max_length: int) -> None:

@@ -1,13 +1,12 @@
 """Whether a model fits, and how much is left for its cache."""
 
-import os
-
 import torch
 
 from megatron_ernie.checkpoint.stored import StoredModel
 from megatron_ernie.errors import UserError
 from megatron_ernie.model.backbone import Backbone
 from megatron_ernie.model.moe import RoutedExperts
+from megatron_ernie.parallel.device import host_memory
 from megatron_ernie.parallel.settings import ParallelSettings
 
 CACHE_SHARE = 0.5
@@ -44,4 +43,4 @@ def _available(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return host_memory()

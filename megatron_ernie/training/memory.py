@@ -1,10 +1,9 @@
 """Whether a job can fit."""
 
-import os
-
 import torch
 
 from megatron_ernie.errors import UserError
+from megatron_ernie.parallel.device import host_memory
 from megatron_ernie.training.settings import Config
 
 
@@ -23,7 +22,7 @@ def check_memory(config: Config, vocab_size: int, device: torch.device, precisio
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        memory = host_memory()
     if (needed := state + activations + batch) > memory:
         causes = {
             state: f"the model has {parameters:,} parameters. Lower model.hidden, model.layers or model.experts",

@@ -56,7 +56,7 @@ def test_a_file_of_prompts_gives_a_json_line_each(ernie, model, name, content):
         ("--prompt a --top-p 2", "top_p is 2"),
         ("--prompt a --out no/such.txt", "no/such.txt"),
         ("--prompts missing.txt", "missing.txt"),
-        ("--prompts bad.jsonl", "bad.jsonl:2"),
+        ("--prompts bad.jsonl", "bad.jsonl, line 2"),
         ("--prompts long.txt --out kept.txt", "in request 2, the prompt has"),
     ],
 )
