@@ -36,6 +36,9 @@ void sort(const Tensor& ids, const LayoutTensors& tensors) {
   std::fill_n(layout.rows, ids.sizes[0] * ids.sizes[1], -1);
   for_each_id(ids, layout.experts, [&](int64_t, int64_t expert) { ++layout.offsets[expert + 1]; });
   std::partial_sum(layout.offsets, layout.offsets + layout.experts + 1, layout.offsets);
+  if (layout.offsets[layout.experts] > std::get<0>(tensors).sizes[0]) {
+    throw std::invalid_argument("more expert ids are in range than max_choices");
+  }
   std::vector<int32_t> next(layout.offsets, layout.offsets + layout.experts);
   for_each_id(ids, layout.experts, [&](int64_t slot, int64_t expert) {
     layout.rows[slot] = next[expert];

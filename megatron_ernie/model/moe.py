@@ -59,13 +59,12 @@ class RoutedExperts(nn.Module):
         self.quantized: QuantizedExperts | None = None
         """The FP8 weights, kept until the weights change."""
 
-    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor, choices: int | None) -> Tensor:
         if self.fp8 and self.quantized is None:
             self.quantized = quantize_experts(self.gate_up.detach(), self.down.detach())
         grads = None if self.gate_up.grad is None or self.down.grad is None else (self.gate_up.grad, self.down.grad)
-        return moe_experts(
-            x, expert_ids, weights, self.gate_up, self.down, self.fp8, quantized=self.quantized, accumulate_into=grads
-        )
+        inputs = x, expert_ids, weights, self.gate_up, self.down
+        return moe_experts(*inputs, self.fp8, quantized=self.quantized, accumulate_into=grads, max_choices=choices)
 
 
 class SharedExperts(nn.Module):
@@ -98,5 +97,5 @@ class MixtureOfExperts(nn.Module):
         dispatch = Dispatch(self.place.mesh, self.settings.experts, self.place.fp8)
         arriving = dispatch.send(x, expert_ids, weights)
         shared = self.shared(x) if self.shared else None
-        routed = dispatch.combine(self.experts(*arriving()))
+        routed = dispatch.combine(self.experts(*arriving(), dispatch.choices))
         return routed if shared is None else routed + shared

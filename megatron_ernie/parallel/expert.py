@@ -7,7 +7,7 @@ that node, and fans out from there once for each rank. Results take the same way
 import torch
 from torch import Tensor
 
-from ernie_kernels import dequantize_rows, quantize_rows
+from ernie_kernels import count_experts, dequantize_rows, quantize_rows
 from megatron_ernie.parallel.collectives import start_transfer
 from megatron_ernie.parallel.group import Group, Pending
 from megatron_ernie.parallel.mesh import Mesh
@@ -22,6 +22,8 @@ class Dispatch:
         self.experts_per_rank = experts // mesh.layout.ep
         self.hops = [group for group in (mesh.ep_across, mesh.ep_within) if group.size > 1]
         self.routes: list[Route] = []
+        self.choices: int | None = None
+        """How many of the ids that arrive are for this rank's experts. A token brings all its k along."""
 
     def send(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Pending[tuple[Tensor, Tensor, Tensor]]:
         """The tokens for this rank's experts, with ids that count from its first expert, and their routing weights."""
@@ -66,13 +68,15 @@ class Dispatch:
     def _count(self, expert_ids: Tensor) -> dict[Group, tuple[list[int], list[int]]]:
         """How many tokens this rank sends and receives on each hop. This is the layer's one host sync."""
         across, within = self.mesh.ep_across, self.mesh.ep_within
-        wanted = mark_columns(expert_ids // self.experts_per_rank, across.size * within.size)
-        wanted = wanted.unflatten(1, (across.size, within.size))
-        to_nodes = wanted.any(2).sum(0)
-        from_nodes = across.all_to_all(torch.cat([to_nodes[:, None], wanted.sum(0)], dim=1))()
-        to_ranks = from_nodes[:, 1:].sum(0)
-        parts = [to_nodes, from_nodes[:, 0], to_ranks, within.all_to_all(to_ranks)()]
+        ranks, grid = expert_ids // self.experts_per_rank, (across.size, within.size)
+        wanted = mark_columns(ranks, across.size * within.size).unflatten(1, grid)
+        to_nodes, choices = wanted.any(2).sum(0), count_experts(ranks, across.size * within.size).view(grid)
+        from_nodes = across.all_to_all(torch.cat([to_nodes[:, None], wanted.sum(0), choices], dim=1))()
+        to_ranks = from_nodes[:, 1:].sum(0).view(2, -1).T  # Tokens and choices.
+        from_ranks = within.all_to_all(to_ranks)()
+        parts = [to_nodes, from_nodes[:, 0], to_ranks[:, 0], *from_ranks.T]
         counts = [part.tolist() for part in torch.cat(parts).cpu().split([len(part) for part in parts])]
+        self.choices = sum(counts[4])
         return {across: (counts[0], counts[1]), within: (counts[2], counts[3])}
 
     def _spread(self, rows: Tensor) -> Pending[tuple[Tensor, ...]]:

@@ -19,10 +19,7 @@ def check_memory(config: Config, vocab_size: int, device: torch.device, precisio
     per_row = 4 * model.hidden + 2 * model.head_dim * (model.heads + model.kv_heads)
     activations = rows * model.layers / layout.pp * per_row * width
     batch = sequences * train.seq_len * 40
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    else:
-        memory = host_memory()
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host_memory()
     if (needed := state + activations + batch) > memory:
         causes = {
             state: f"the model has {parameters:,} parameters. Lower model.hidden, model.layers or model.experts",

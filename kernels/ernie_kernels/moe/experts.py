@@ -24,6 +24,7 @@ def moe_experts(
     *,
     quantized: QuantizedExperts | None = None,
     accumulate_into: tuple[Tensor, Tensor] | None = None,
+    max_choices: int | None = None,
 ) -> Tensor:
     """Each token's weighted sum of its experts' outputs, [T, d].
 
@@ -32,7 +33,8 @@ def moe_experts(
 
     With `fp8` all products are blockwise FP8, and `quantized=quantize_experts(w_gate_up, w_down)` saves casting the
     weights on each call. With `accumulate_into`, two contiguous fp32 tensors shaped like the weights, backward adds
-    the weights' gradients to those and returns none to autograd.
+    the weights' gradients to those and returns none to autograd. Buffers have a row for each of the T x k ids,
+    unless `max_choices` promises that at most so many are in range.
     """
     check_floats(x=x, routing_weights=routing_weights, w_down=w_down)
     check_weights(w_gate_up, w_down)
@@ -53,7 +55,11 @@ def moe_experts(
             raise ValueError("accumulate_into must be two tensors, for w_gate_up and w_down")
         check_accumulator(accumulate_into[0], w_gate_up)
         check_accumulator(accumulate_into[1], w_down)
-    return run_experts(x, expert_ids, routing_weights.float(), w_gate_up, w_down, quantized, accumulate_into)
+    if max_choices is not None and max_choices < 0:
+        raise ValueError(f"max_choices is {max_choices}; it must be at least the number of ids in range")
+    # Never 0 rows for some ids: a kernel would be handed null pointers.
+    rows = expert_ids.numel() if max_choices is None else min(max(max_choices, 1), expert_ids.numel())
+    return run_experts(x, expert_ids, routing_weights.float(), w_gate_up, w_down, quantized, accumulate_into, rows)
 
 
 def _check_routing(x: Tensor, ids: Tensor, routing: Tensor, size: int) -> None:

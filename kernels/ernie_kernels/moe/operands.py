@@ -41,15 +41,15 @@ class Layout(NamedTuple):
     """A stable sort by expert, in int32. Slot `token * top_k + choice` becomes a row if its id is in range."""
 
     slots: Tensor
-    """[tokens * top_k]: each row's slot. Like all rows, those from `offsets[-1]` on are never written or read."""
+    """[the most rows]: each row's slot. Like all rows, those from `offsets[-1]` on are never written or read."""
     rows: Tensor
     """[tokens, top_k]: each slot's row, or -1."""
     offsets: Tensor
     """[experts + 1]: each expert's first row, then the number of rows."""
 
     @classmethod
-    def empty(cls, ids: Tensor, experts: int) -> "Layout":
-        shapes = (ids.numel(),), ids.shape, (experts + 1,)
+    def empty(cls, ids: Tensor, experts: int, rows: int) -> "Layout":
+        shapes = (rows,), ids.shape, (experts + 1,)
         return cls(*[ids.new_empty(shape, dtype=torch.int32) for shape in shapes])
 
 

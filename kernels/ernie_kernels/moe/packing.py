@@ -36,7 +36,7 @@ class Packing:
 
 
 def _blank_layout(wanted: Tensor) -> list[Tensor]:
-    return [part.zero_() for part in Layout.empty(wanted, wanted.shape[1])]
+    return [part.zero_() for part in Layout.empty(wanted, wanted.shape[1], wanted.numel())]
 
 
 @define_op(_blank_layout)

@@ -19,25 +19,33 @@ def run_experts(
     w_down: Tensor,
     quantized: QuantizedExperts | None,
     buckets: tuple[Tensor, Tensor] | None,
+    rows: int,
 ) -> Tensor:
     """`moe_experts` on checked inputs. It is in FP8 if `quantized` is given."""
     inputs = x, expert_ids, routing_weights, w_gate_up, w_down
     save = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     if buckets is None or not save:
-        return _experts(*inputs, list(quantized or ()), save)[0]
+        return _experts(*inputs, list(quantized or ()), save, rows)[0]
     gate_up_bucket = buckets[0] if w_gate_up.requires_grad else None
     down_bucket = buckets[1] if w_down.requires_grad else None
-    return _Accumulating.apply(gate_up_bucket, down_bucket, *inputs, *(quantized or ()))
+    return _Accumulating.apply(gate_up_bucket, down_bucket, rows, *inputs, *(quantized or ()))
 
 
 def _allocate(
-    x: Tensor, ids: Tensor, routing: Tensor, w_gate_up: Tensor, w_down: Tensor, quantized: list[Tensor], save: bool
+    x: Tensor,
+    ids: Tensor,
+    routing: Tensor,
+    w_gate_up: Tensor,
+    w_down: Tensor,
+    quantized: list[Tensor],
+    save: bool,
+    rows: int,
 ) -> list[Tensor]:
     if not save:
         return [x.new_empty(x.shape)]
-    hidden = Operand.empty(x, (ids.numel(), 2, w_down.shape[2]), bool(quantized))
+    hidden = Operand.empty(x, (rows, 2, w_down.shape[2]), bool(quantized))
     inputs = Operand.empty(x, tuple(x.shape), fp8=True).tensors() if quantized else []
-    return [x.new_empty(x.shape), *Layout.empty(ids, w_down.shape[0]), *hidden.tensors(), *inputs]
+    return [x.new_empty(x.shape), *Layout.empty(ids, w_down.shape[0], rows), *hidden.tensors(), *inputs]
 
 
 def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -59,7 +67,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _gradients(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
-    unused = [None] * len(QuantizedExperts._fields) * ctx.fp8, None
+    unused = [None] * len(QuantizedExperts._fields) * ctx.fp8, None, None
     if (grad := grads[0]) is None:
         return None, None, None, None, None, *unused
     grad_weights = [
@@ -80,6 +88,7 @@ def _experts(
     w_down: Tensor,
     quantized: list[Tensor],
     save: bool,
+    rows: int,
 ) -> list[Tensor]:
     """The output; then, with `save`, the layout, the up projection and, in FP8, the input."""
     fp8 = bool(quantized)
@@ -89,8 +98,8 @@ def _experts(
         down = Operand.from_tensors(weights.down, weights.down_scales)
     else:
         gate_up, down = Operand(w_gate_up.contiguous()), Operand(w_down.contiguous())
-    rows, (_, size, width) = expert_ids.numel(), w_down.shape
-    layout, inputs = Layout.empty(expert_ids, w_down.shape[0]), as_operand(x, fp8)
+    experts, size, width = w_down.shape
+    layout, inputs = Layout.empty(expert_ids, experts, rows), as_operand(x, fp8)
     hidden = Operand.empty(x, (rows, 2, width), fp8) if save else None
     activations, outputs = Operand.empty(x, (rows, width), fp8), x.new_empty(rows, size)
     result = x.new_empty(x.shape)
@@ -151,9 +160,11 @@ class _Accumulating(torch.autograd.Function):
     """`_experts`, with the weights' gradients added to buckets, which are kept as in the loss's `_Accumulating`."""
 
     @staticmethod
-    def forward(ctx: Any, gate_up_bucket: Tensor | None, down_bucket: Tensor | None, *tensors: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, gate_up_bucket: Tensor | None, down_bucket: Tensor | None, rows: int, *tensors: Tensor
+    ) -> Tensor:
         ctx.gate_up_bucket, ctx.down_bucket = gate_up_bucket, down_bucket
-        inputs: Any = *tensors[:5], list(tensors[5:]), True
+        inputs: Any = *tensors[:5], list(tensors[5:]), True, rows
         output = _experts(*inputs)
         _save_operands(ctx, inputs, output)
         return output[0]
@@ -169,4 +180,14 @@ class _Accumulating(torch.autograd.Function):
         for bucket, target in zip(buckets, targets, strict=True):
             if bucket is not None and not in_place:
                 bucket.add_(target)
-        return None, None, grad_x, None, grad_routing, None, None, *[None] * len(QuantizedExperts._fields) * ctx.fp8
+        return (
+            None,
+            None,
+            None,
+            grad_x,
+            None,
+            grad_routing,
+            None,
+            None,
+            *[None] * len(QuantizedExperts._fields) * ctx.fp8,
+        )

@@ -202,3 +202,15 @@ def test_addresses_pass_two_to_the_31(fp8):
         return [rows[-tail:].clone() for rows in (output, grad_x, grad_routing)] + [grad[1] for grad in grad_weights]
 
     torch.testing.assert_close(last_results(*many), last_results(*few[:3]))
+
+
+@both_precisions
+def test_a_bound_on_the_choices_changes_no_bit_and_a_wrong_one_is_an_error(device, fp8):
+    x, ids, *rest = make_inputs(device, tokens=90, dtype=torch.bfloat16)
+    ids = torch.where(torch.arange(ids.numel(), device=device).view_as(ids) % 3 == 0, ids, -1)
+    live = int(count_experts(ids, len(rest[-1])).sum())
+    expected = outputs_and_gradients(layer(fp8), x, ids, *rest)
+    assert_identical(outputs_and_gradients(layer(fp8, max_choices=live), x, ids, *rest), expected)
+    if device.type == "cpu":
+        with pytest.raises((ValueError, RuntimeError), match="than max_choices"):
+            moe_experts(x, ids, *rest, fp8, max_choices=live - 1)

@@ -37,9 +37,9 @@ def test_opcheck(device, fp8):
     ops = torch.ops.ernie
     x, _, routing, *weights = inputs = make_inputs(device)
     quantized = quantize_experts(*weights) if fp8 else ()
-    torch.library.opcheck(ops.experts, (*inputs, list(quantized), True))
+    torch.library.opcheck(ops.experts, (*inputs, list(quantized), True, inputs[1].numel()))
     with torch.no_grad():
-        output, *saved = ops.experts(*inputs, list(quantized), True)
+        output, *saved = ops.experts(*inputs, list(quantized), True, inputs[1].numel())
     if fp8:
         saved += [quantized.gate_up_transposed, quantized.gate_up_scales]
         saved += [quantized.down_transposed, quantized.down_scales]

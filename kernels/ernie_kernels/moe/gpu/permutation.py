@@ -62,7 +62,7 @@ def count(ids: Tensor, counts: Tensor) -> None:
     torch.sum(_counts_by_chunk(ids, len(counts)), dim=1, out=counts)
 
 
-@triton.jit(do_not_specialize=["total"])
+@triton.jit(do_not_specialize=["total", "capacity"])
 def _place(
     ids: tl.tensor,
     ends: tl.tensor,
@@ -70,6 +70,7 @@ def _place(
     row_of_slot: tl.tensor,
     offsets: tl.tensor,
     total: tl.tensor,
+    capacity: tl.tensor,
     EXPERTS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
@@ -79,18 +80,22 @@ def _place(
     chosen = _load_ids(ids, slots, total, EXPERTS)
     remaining = tl.sum(((chosen[:, None] == chosen[None, :]) & (slots[:, None] >= slots[None, :])).to(tl.int32), 0)
     rows = tl.load(ends + chosen * chunks + chunk, chosen >= 0, 0) - remaining
-    tl.store(row_of_slot + slots, tl.where(chosen >= 0, rows, -1), slots < total)
-    tl.store(slot_of_row + rows, slots, chosen >= 0)
+    placed = (chosen >= 0) & (rows < capacity)
+    tl.store(row_of_slot + slots, tl.where(placed, rows, -1), slots < total)
+    tl.store(slot_of_row + rows, slots, placed)
     if chunk == 0:
         experts = tl.arange(0, triton.next_power_of_2(EXPERTS + 1))
         starts = tl.load(ends + experts * chunks - 1, (experts > 0) & (experts <= EXPERTS), 0)
-        tl.store(offsets + experts, starts, experts <= EXPERTS)
+        tl.store(offsets + experts, tl.minimum(starts, capacity), experts <= EXPERTS)
 
 
 def sort(ids: Tensor, layout: Layout) -> None:
     experts = len(layout.offsets) - 1
     counts = _counts_by_chunk(ids, experts)
-    _place[(counts.shape[1],)](ids, counts.view(-1).cumsum(0, dtype=torch.int32), *layout, ids.numel(), experts, CHUNK)
+    ends, capacity = counts.view(-1).cumsum(0, dtype=torch.int32), len(layout.slots)
+    if capacity < ids.numel():
+        torch._assert_async(ends[-1] <= capacity, "more expert ids are in range than max_choices")
+    _place[(counts.shape[1],)](ids, ends, *layout, ids.numel(), capacity, experts, CHUNK)
 
 
 @triton.jit(do_not_specialize=["tokens", "top_k"])
