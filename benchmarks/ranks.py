@@ -85,6 +85,8 @@ def _main(rank: int, count: int, folder: Path) -> None:
         if sys.platform == "linux":
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # Hundreds of ranks may share two cores.
+            # Each gloo group has a thread that wakes every 10 ms, and thousands of them would leave no time for work.
+            Path("/proc/self/timerslack_ns").write_text(str(500_000 * count if count > 32 else 0))
         dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=count)
         (folder / f"result-{rank}").write_bytes(pickle.dumps(function(World(rank, count), *args)))
         dist.barrier()

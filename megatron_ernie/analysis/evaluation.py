@@ -43,11 +43,15 @@ def measure_loss(
     return {"loss": loss, "loss/text": loss, "bits_per_byte": loss / math.log(2) * positions / size, "tokens": tokens}
 
 
+def task_requests(model: Model, tasks: Sequence[Task], max_tokens: int, stop: Sequence[str]) -> list[Request]:
+    """To continue each prompt greedily. One that does not fit is refused."""
+    return [Request(_prompt_ids(model, task), max_tokens=max_tokens, temperature=0, stop=stop) for task in tasks]
+
+
 def measure_accuracy(
-    model: Model, tasks: Sequence[Task], max_tokens: int, stop: Sequence[str], progress: Progress
+    model: Model, tasks: Sequence[Task], requests: Sequence[Request], progress: Progress
 ) -> dict[str, float]:
-    """Continues each prompt greedily. `unfinished` counts the responses that a limit on their length cut short."""
-    requests = [Request(_prompt_ids(model, task), max_tokens=max_tokens, temperature=0, stop=stop) for task in tasks]
+    """`unfinished` counts the responses that a limit on their length cut short."""
     solved = unfinished = 0
     for done, (task, response) in enumerate(zip(tasks, model.generate_each(requests), strict=True), 1):
         solved += task.is_solved_by(response.text)

@@ -22,6 +22,7 @@ from megatron_ernie.model.settings import ModelSettings
 from megatron_ernie.parallel.sharding import Box
 from megatron_ernie.tokenizers import bpe_export
 from megatron_ernie.tokenizers.bpe import BpeTokenizer
+from megatron_ernie.tokenizers.huggingface import HuggingFaceTokenizer
 
 Report = Callable[[str, float], None]
 """Is told what is under way, and the fraction of it that is done."""
@@ -50,6 +51,8 @@ def export_huggingface(model: StoredModel, out: Path, report: Report = lambda *_
             tokenizer.save(folder / TOKENIZER)
         else:
             tokenizer.save(folder)
+            if isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.adds_start_itself:
+                left_out.append("the start token that this model expects before a prompt: put bos_token there yourself")
         config = transformers_config.ernie_config(settings, model.vocab_size) | {
             "max_position_embeddings": model.max_length,
             "dtype": str(model.weights.dtype("embedding")).removeprefix("torch."),

@@ -47,14 +47,16 @@ def evaluate(
     results: dict[str, float] = {}
     with redirect_stdout(sys.stderr), Display(silent=os.environ.get("RANK", "0") != "0") as display:
         held_out = HeldOut(data, text_key, cache_dir, display.working)
-        from megatron_ernie.analysis.evaluation import measure_accuracy, measure_loss
+        from megatron_ernie.analysis.evaluation import measure_accuracy, measure_loss, task_requests
         from megatron_ernie.inference.model import load
 
         loaded = load(model, device=device, precision=precision, tp=tp, ep=ep)
+        tasks = [task for each in held_out.tasks.values() for task in each[:limit]]
+        requests = task_requests(loaded, tasks, max_tokens, stop or ())
         if held_out.texts:
             results |= measure_loss(loaded, held_out, seq_len, limit, display.working)
-        if tasks := [task for each in held_out.tasks.values() for task in each[:limit]]:
-            results |= measure_accuracy(loaded, tasks, max_tokens, stop or (), display.working)
+        if tasks:
+            results |= measure_accuracy(loaded, tasks, requests, display.working)
     if loaded.mesh.world.leads:
         typer.echo(json.dumps(results) if as_json else _table(results))
 
@@ -80,4 +82,7 @@ def lm_eval(
 
     options = json.dumps({"pretrained": str(model), "precision": precision, "tp": tp, "ep": ep})
     sys.argv = ["ernie lm-eval", "run", "--model", "ernie", "--model_args", options, "--device", device, *context.args]
-    cli_evaluate()
+    try:
+        cli_evaluate()
+    except ValueError as error:  # The harness's way to refuse a task or an option.
+        raise UserError(f"lm-evaluation-harness stopped: {error}") from error

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from megatron_ernie.cli.options import ModelPath
 from megatron_ernie.training.progress import Display
 
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="A new folder. It appears only once it is whole.")]
@@ -17,7 +18,7 @@ class Format(StrEnum):
 
 
 def export(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A run folder, a checkpoint, an export or an import.")],
+    model: ModelPath,
     out: Out,
     format: Annotated[Format, typer.Option(help="Our own, which changes no bit, or transformers'.")] = Format.ERNIE,
 ) -> None:

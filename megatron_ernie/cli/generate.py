@@ -4,11 +4,11 @@ import json
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import Annotated
 
 from typer import Option
 
@@ -45,10 +45,12 @@ def generate(
     """
     if to != "text":
         raise UserError(f"--to {to} is not possible: models write only text. Use --to text.")
+    if out:
+        _check_out(out, model, prompts)
     first = Request(
         "", max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, stop=stop or (), speculate=speculate
     )
-    requests = [replace(first, prompt=text, seed=seed + n) for n, text in enumerate(_texts(prompt, prompts, out))]
+    requests = [replace(first, prompt=text, seed=seed + n) for n, text in enumerate(_texts(prompt, prompts))]
     from megatron_ernie.inference.model import load
 
     loaded = load(model, device=device, precision=precision, tp=tp, ep=ep, cuda_graphs=cuda_graphs, max_batch=max_batch)
@@ -59,9 +61,16 @@ def generate(
         list(results)
 
 
-def _texts(prompt: str | None, file: Path | None, out: Path | None) -> list[str]:
-    if out and (out.is_dir() or not out.parent.is_dir()):
+def _check_out(out: Path, model: Path, prompts: Path | None) -> None:
+    if out.is_dir() or not out.parent.is_dir():
         raise UserError(f"--out {out} cannot be written. Name a file in a folder that exists.")
+    is_prompts = prompts is not None and out.resolve() == prompts.resolve()
+    in_model = out.suffix != ".txt" and out.parent.resolve().is_relative_to(model.resolve())
+    if out.exists() and (is_prompts or in_model):
+        raise UserError(f"--out {out} would replace the prompts or a file of the model. Name another file.")
+
+
+def _texts(prompt: str | None, file: Path | None) -> list[str]:
     if file is None and prompt is not None:
         return [prompt]
     if file is None or prompt is not None:
@@ -75,7 +84,7 @@ def _read_prompts(file: Path) -> list[str]:
     from megatron_ernie.data.files import Format, format_of
     from megatron_ernie.data.readers import read_records
 
-    if format_of(file) is Format.JSON_LINES:
+    if format_of(file) is Format.JSON_LINES or file.suffix.lower() in (".json", ".ndjson"):
         records = list(read_records(file, ["prompt"]))
         if where := next((where for where, record in records if not isinstance(record.get("prompt"), str)), None):
             raise UserError(f'{where} has no text under "prompt". Write {{"prompt": "..."}} on each line.')
@@ -89,12 +98,12 @@ def _read_prompts(file: Path) -> list[str]:
 def _write(results: Iterable[tuple[Request, Generation]], out: Path | None, as_json: bool, max_length: int) -> None:
     """Write each result as it comes, and a summary to standard error."""
     totals, began = Counter[str](), time.perf_counter()
-    with ExitStack() as files:
+    with _writing(out), ExitStack() as files:
         target = sys.stdout
         for request, result in results:
             # Opened late, so that a refused prompt leaves an existing file as it was.
             if out and not totals:
-                target = files.enter_context(_open(out))
+                target = files.enter_context(out.open("w", encoding="utf-8"))
             record = {"prompt": request.prompt, "text": result.text, "finish_reason": result.finish_reason}
             line = json.dumps(record, ensure_ascii=False) if as_json else result.text
             # A prompt may hold a lone surrogate, which only JSON's escape can spell.
@@ -110,8 +119,11 @@ def _write(results: Iterable[tuple[Request, Generation]], out: Path | None, as_j
     print(summary, file=sys.stderr)
 
 
-def _open(out: Path) -> TextIO:
+@contextmanager
+def _writing(out: Path | None) -> Iterator[None]:
     try:
-        return out.open("w", encoding="utf-8")
+        yield
     except OSError as error:
+        if out is None:
+            raise
         raise UserError(f"--out {out} cannot be written ({error.strerror}). Name another file.") from error

@@ -63,7 +63,10 @@ class Model:
     @torch.no_grad()
     def logits(self, token_ids: Tensor | Sequence[Sequence[int]]) -> Tensor:
         """From [batch, length] to fp32 [batch, length, vocabulary], in one pass. Each row is one document."""
-        ids = torch.as_tensor(token_ids)
+        try:
+            ids = torch.as_tensor(token_ids)
+        except (ValueError, TypeError) as error:
+            raise UserError(f"token_ids must be integers [batch, length], in rows of one length ({error}).") from error
         if ids.ndim != 2 or not ids.numel() or ids.is_floating_point():
             raise UserError(f"token_ids must be integers [batch, length], not {ids.dtype} {list(ids.shape)}.")
         hidden = self._hidden(batch_from_tokens(F.pad(ids, (0, 1))))
@@ -112,6 +115,8 @@ class Model:
             self._forget(numbers)
 
     def _add(self, request: Request, where: str) -> int:
+        if not isinstance(request, Request):
+            raise UserError(f"{where}a {type(request).__name__} is no request. Give megatron_ernie.Request(prompt).")
         try:
             return self.engine.add(request)
         except UserError as error:

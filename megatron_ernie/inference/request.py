@@ -66,7 +66,7 @@ class Request:
 
     @property
     def stop_strings(self) -> Sequence[str]:
-        return (self.stop,) if isinstance(self.stop, str) else self.stop
+        return (self.stop,) if isinstance(self.stop, str) else self.stop or ()
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,9 @@ def prompt_ids(request: Request, stored: StoredModel) -> list[int]:
         try:
             ids = [operator.index(token) for token in request.prompt]
         except TypeError as error:
-            raise UserError("a prompt is one text or one list of token ids. For many, use generate_all.") from error
+            raise UserError(
+                "a prompt is one text or one list of token ids. For many, give Requests to generate_all."
+            ) from error
     if not ids:
         raise UserError("the prompt has no token. Give at least one.")
     if len(ids) > stored.max_length:
@@ -69,6 +71,9 @@ class Stream:
         self.prompt = prompt_ids(request, stored)
         self.tokens = self.prompt.copy()
         self.continuation = Continuation(stored.tokenizer, self.prompt)
+        spelled = (stored.tokenizer.encode_prompt(stop) for stop in request.stop_strings)
+        self.stop_ids = {ids[-1] for ids in spelled if not stored.tokenizer.decode(ids)}
+        """Stop strings that spell a special token, which never shows in the text."""
         self.positions = min(len(self.prompt) + request.max_tokens - 1, stored.max_length)
         """The most that it will cache. The last token is sampled, but never read."""
         self.pages = np.empty(0, np.int32)
@@ -127,7 +132,7 @@ class Stream:
         self.log_probs.append(log_prob)
         if token in self.end_ids:
             self.finish_reason = "end"
-        elif self.request.stop_strings and self._has_stop_string():
+        elif token in self.stop_ids or (self.request.stop_strings and self._has_stop_string()):
             self.finish_reason = "stop"
         elif len(self.log_probs) == self.request.max_tokens:
             self.finish_reason = "max_tokens"

@@ -104,6 +104,11 @@ class HuggingFaceTokenizer:
         lacks_start = self.config.get(ALWAYS_STARTS) and ids[:1] != [self.start_id]
         return [self.start_id, *ids] if lacks_start or not ids else ids
 
+    @property
+    def adds_start_itself(self) -> bool:
+        """Whether `encode_prompt` begins with a start token that transformers would not put there."""
+        return self.encode_prompt("a") != self._unaltered.encode("a").ids
+
     @cached_property
     def _unaltered(self) -> Tokenizer:
         """As transformers runs it: it reads special tokens in the text, and adds those of its template."""

@@ -126,5 +126,6 @@ class RunFolder:
 
 
 def _fixed(config: Config) -> dict[str, Any]:
-    flat = config.flat()
+    # As a list, because the order of the patterns matters.
+    flat = config.flat() | {"optimizer.lr_factors": [list(item) for item in config.optimizer.lr_factors.items()]}
     return {key: flat[key] for key in flat if key == "data.valid_fraction" or not key.startswith(MAY_CHANGE)}

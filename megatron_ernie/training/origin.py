@@ -54,6 +54,8 @@ def adopt_architecture(config: Config, source: StoredModel | None) -> Config:
 
 
 def check_fork(config: Config, checkpoint: Path) -> None:
+    if config.model.init_from:
+        log.warning("model.init_from has no effect beside run.resume_from: the weights are those of %s.", checkpoint)
     manifest = Manifest.read(checkpoint)
     before, now = manifest.model.flat(), config.model.flat()
     if key := next((key for key in before if now[key] != before[key]), None):

@@ -25,18 +25,20 @@ def freeze(model: Backbone, patterns: Collection[str]) -> None:
 def check_patterns(model: Backbone, config: Config, mesh: Mesh) -> None:
     """Refuse a pattern that names nothing on any stage, which is surely a slip, and a model with nothing to train."""
     weights = named_weights(model)
-    uses = [("train.freeze", pattern, model.state_dict()) for pattern in config.train.freeze]
-    uses += [("optimizer.lr_factors", pattern, dict(weights)) for pattern in config.optimizer.lr_factors]
+    factors, names = config.optimizer.lr_factors, model.state_dict()
+    uses = [("train.freeze", pattern) for pattern in config.train.freeze]
+    uses += [("optimizer.lr_factors", pattern) for pattern in factors]
     if not uses:
         return
-    found = [any(first_match(name, [pattern]) for name in names) for _, pattern, names in uses]
+    found = [any(first_match(name, [pattern]) for name in names) for pattern in config.train.freeze]
+    found += [any(first_match(name, factors) == pattern for name in weights) for pattern in factors]
     trained = any(weight.requires_grad for weight in weights.values())
     *found, trained = mesh.pp.all_reduce(torch.tensor([*found, trained], device=mesh.device).int())().tolist()
-    for (key, pattern, _), matched in zip(uses, found, strict=True):
+    for (key, pattern), matched in zip(uses, found, strict=True):
         if not matched:
             raise UserError(
-                f"{key}: {pattern} matches no weight. Names are like embedding, layers.0.attention.query, "
-                "layers.1.mlp.router.weight and layers.1.mlp.experts.down."
+                f"{key}: {pattern} matches no weight{', or none first' * (pattern in factors)}. Names are like "
+                "embedding, layers.0.attention.query, layers.1.mlp.router.weight and layers.1.mlp.experts.down."
             )
     if not trained:
         raise UserError("train.freeze matches every weight, so there is nothing to train.")

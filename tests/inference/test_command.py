@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+import megatron_ernie
 from megatron_ernie.cli.main import main
+from tests.checkpoint.support import edit_json, save_peer
 
 
 @pytest.fixture
@@ -55,6 +57,7 @@ def test_a_file_of_prompts_gives_a_json_line_each(ernie, model, name, content):
         ("--prompt a --to image", "--to image"),
         ("--prompt a --top-p 2", "top_p is 2"),
         ("--prompt a --out no/such.txt", "no/such.txt"),
+        ("--prompts kept.txt --out kept.txt", "would replace the prompts"),
         ("--prompts missing.txt", "missing.txt"),
         ("--prompts bad.jsonl", "bad.jsonl, line 2"),
         ("--prompts long.txt --out kept.txt", "in request 2, the prompt has"),
@@ -69,7 +72,26 @@ def test_a_mistake_gives_one_message(ernie, arguments, named):
     assert Path("kept.txt").read_text() == "old"
 
 
+def test_a_file_of_the_model_is_not_replaced(ernie, run_folder):
+    before = (run_folder / "run.json").read_bytes()
+    assert ernie("--prompt", "a", "--out", run_folder / "run.json")[0] == 2
+    assert (run_folder / "run.json").read_bytes() == before
+
+
 def test_speculation_needs_an_mtp_head(job, ernie):
     folder = job.train("model.mtp_depth=0", "train.steps=1")
     status, _, error = ernie("--prompt", "a", "--speculate", model=folder)
     assert status == 2 and "no MTP head" in error
+
+
+def test_a_stop_string_may_spell_a_special_token(tmp_path):
+    save_peer(tmp_path, "llama")
+    edit_json(tmp_path / "generation_config.json", eos_token_id=257)
+    edit_json(tmp_path / "config.json", eos_token_id=257)
+    model = megatron_ernie.load(tmp_path, device="cpu")
+    texts = model.generate_all(
+        megatron_ernie.Request("a", seed=seed, temperature=9, max_tokens=90) for seed in range(30)
+    )
+    seed, ids = next((seed, each.token_ids) for seed, each in enumerate(texts) if 258 in each.token_ids)
+    stopped = model.generate("a", seed=seed, temperature=9, max_tokens=90, stop="<turn>")
+    assert (stopped.token_ids, stopped.finish_reason) == (ids[: ids.index(258) + 1], "stop")

@@ -44,6 +44,7 @@ def test_a_weight_moves_by_the_factor_of_the_first_pattern_that_it_matches():
     [
         ({"train": {"freeze": "layers.9"}}, "train.freeze: layers.9 matches no weight"),
         ({"optimizer": {"lr_factors": {"embeding": 2}}}, "optimizer.lr_factors: embeding matches no weight"),
+        ({"optimizer": {"lr_factors": {"layers": 1, "layers.1": 2}}}, "layers.1 matches no weight, or none first"),
         ({"train": {"freeze": "*"}}, "nothing to train"),
     ],
 )
