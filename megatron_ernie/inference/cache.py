@@ -21,7 +21,7 @@ def page_bytes(backbone: Backbone) -> int:
 
 
 class Cache:
-    """A page has the same number in every layer. Page 0 is never lent: it takes the keys of padding rows."""
+    """A page has the same number in every layer. Page 0 is never given out: it takes the keys of padding rows."""
 
     def __init__(self, backbone: Backbone, pages: int) -> None:
         self.capacity = pages

@@ -3,7 +3,7 @@
 import atexit
 import weakref
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -29,8 +29,7 @@ class Graphs(Generic[T]):
         self.pool = torch.cuda.graph_pool_handle()
         self.captured: dict[torch.Size, tuple[torch.cuda.CUDAGraph, Plan, T]] = {}
         # Closing a process group waits for every graph that uses it to be gone.
-        alive = weakref.ref(self)
-        atexit.register(lambda: (graphs := alive()) and graphs.captured.clear())
+        atexit.register(_release, weakref.ref(self))
 
     def __call__(self, plan: Plan) -> T:
         shape = plan.page_table.shape
@@ -50,3 +49,8 @@ class Graphs(Generic[T]):
         with torch.cuda.graph(graph, pool=self.pool, capture_error_mode="thread_local"):
             result = self.function(inputs)
         return graph, inputs, result
+
+
+def _release(alive: "weakref.ref[Graphs[Any]]") -> None:
+    if graphs := alive():
+        graphs.captured.clear()

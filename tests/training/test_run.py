@@ -65,6 +65,17 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(job, precision):
     assert_same_run(resumed, unbroken)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_a_run_on_a_gpu_stops_resumes_and_follows_the_cpus(job, precision):
+    if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this card has no FP8")
+    job.train("run.device=cuda", f"train.precision={precision}", "train.stop_at=3")
+    on_gpu = read_metrics(job.train("run.device=cuda", f"train.precision={precision}"))
+    on_cpu = read_metrics(job.train("run.dir=cpu"))
+    assert [line["loss"] for line in on_gpu] == pytest.approx([line["loss"] for line in on_cpu], rel=0.01)
+
+
 def test_steps_after_the_last_whole_checkpoint_are_taken_again(job):
     unbroken = job.train("run.dir=unbroken")
     folder = job.train("checkpoint.every=2", "train.stop_at=4")
