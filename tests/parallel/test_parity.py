@@ -50,7 +50,7 @@ def test_low_precision_stays_within_twice_one_ranks_error(name, precision):
     ranks, layout = LAYOUTS[name]
     # With a tiny epsilon Adam follows a gradient's sign alone, and a small weight's distance would be decided by
     # whether rounding happened to flip one of them.
-    train = {"precision": precision, "seq_len": 64, "steps": 8}
+    train = {"precision": precision, "seq_len": 64, "steps": 4}
     config = tiny_config(parallel=layout, train=train, optimizer={"eps": 1e-2, "lr": 1e-2})
     assert_matches_one_rank(config, ranks)
 

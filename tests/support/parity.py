@@ -10,6 +10,7 @@ from megatron_ernie.parallel.world import World
 from tests.support.training import assemble, random_batch, relative_error, train_briefly
 
 FP32_BOUND = 1e-5
+LOW_PRECISION_SEEDS = 5
 
 
 def on_one_rank(config, **train):
@@ -45,24 +46,43 @@ def assert_copies_are_identical(outcomes):
     assert all(outcome.metrics == outcomes[0].metrics for outcome in outcomes)
 
 
+def train_each(world, jobs, device):
+    return [train_briefly(world, config, batches, device) for config, batches in jobs]
+
+
+def distances(runs, references):
+    """By name, the relative L2 distance of several runs' results, taken together, from their references'."""
+    assert all(run.keys() == reference.keys() for run, reference in zip(runs, references, strict=True))
+    return {
+        name: relative_error(*(torch.stack([each[name] for each in side]) for side in (runs, references)))
+        for name in references[0]
+    }
+
+
 def assert_matches_one_rank(config, ranks, batches=None, timeout=120, device="cpu"):
     """Loss, gradient norm, each gradient and each final weight, by relative L2 distance from one rank in fp32.
 
-    The bound is 1e-5 in fp32, and twice one rank's own distance in bf16 and FP8.
+    The bound is 1e-5 in fp32, and twice one rank's own distance in bf16 and FP8. There both distances are taken over
+    several seeds, because that of a single run's gradient norm varies threefold from seed to seed.
     """
-    batches = batches or [random_batch(config, step) for step in range(config.train.steps)]
-    exact = train_briefly(World(), on_one_rank(config, precision="fp32"), batches, device)
-    batches, expected = with_routing(batches, exact.routing), results([exact])
-    bounds = dict.fromkeys(expected, FP32_BOUND)
-    if config.train.precision != "fp32":
-        alone = results([train_briefly(World(), on_one_rank(config), batches, device)])
-        bounds = {name: max(FP32_BOUND, 2 * relative_error(alone[name], value)) for name, value in expected.items()}
+    jobs, expected, is_fp32 = [], [], config.train.precision == "fp32"
+    for seed in range(1, 2 if is_fp32 else 1 + LOW_PRECISION_SEEDS):
+        seeded = config.model_copy(update={"run": config.run.model_copy(update={"seed": seed})})
+        data = batches or [random_batch(config, 100 * (seed - 1) + step) for step in range(config.train.steps)]
+        exact = train_briefly(World(), on_one_rank(seeded, precision="fp32"), data, device)
+        jobs.append((seeded, with_routing(data, exact.routing)))
+        expected.append(results([exact]))
+    bounds = dict.fromkeys(expected[0], FP32_BOUND)
+    if not is_fp32:
+        alone = train_each(World(), [(on_one_rank(seeded), data) for seeded, data in jobs], device)
+        own = distances([results([outcome]) for outcome in alone], expected)
+        bounds = {name: max(FP32_BOUND, 2 * distance) for name, distance in own.items()}
 
-    outcomes = run_ranks(ranks, train_briefly, config, batches, device, timeout=timeout)
-    actual = results(outcomes)
-    assert actual.keys() == expected.keys()
-    errors = {name: relative_error(actual[name], value) for name, value in expected.items()}
+    by_seed = list(zip(*run_ranks(ranks, train_each, jobs, device, timeout=timeout), strict=True))
+    errors = distances([results(outcomes) for outcomes in by_seed], expected)
     beyond = {name: (error, bounds[name]) for name, error in errors.items() if not error <= bounds[name]}
     assert not beyond, f"errors beyond their bounds: {beyond}"
-    assert_copies_are_identical(outcomes)
+    for outcomes in by_seed:
+        assert_copies_are_identical(outcomes)
+    print(f"the error nearest its bound is {max(errors[name] / bounds[name] for name in errors):.2f} of it")
     return errors
