@@ -77,7 +77,9 @@ def random_job(seed):
         layout = {axis: draw.choice([1, 1, 2, 3]) for axis in ("tp", "pp", "vp", "cp")}
         layout |= {"ep": draw.choice([1, 2, 3, 4, 6]), "ranks_per_node": draw.choice([1, 2, 3, 8])}
         train = {"seq_len": draw.randint(9, 50), "global_batch": draw.randint(1, 9), "micro_batch": draw.randint(1, 3)}
-        config = tiny_config(model=model, parallel=layout, train=train)
+        # Among so many models, some element's gradient cancels to 1e-9, and an epsilon of 1e-8 would make a step of
+        # its rounding.
+        config = tiny_config(model=model, parallel=layout, train=train, optimizer={"eps": 1e-5})
         ranks = layout["tp"] * layout["pp"] * layout["cp"] * draw.randint(1, 3)
         if 4 <= ranks <= 12 and layout_problem(config.parallel, config.model, ranks) is None:
             return config, ranks

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import megatron_ernie
 from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.tokenizers.text import load_text_tokenizer
 from tests.support.training import read_metrics
@@ -37,6 +38,15 @@ def kneser_ney_loss(train, valid, vocabulary):
     return min(loss(discount) for discount in (0.5, 0.6, 0.7, 0.8, 0.9))
 
 
+def expert_shares(folder, batch):
+    """Each expert's tokens over its layer's mean. A single step says little: it may hold only one language."""
+    model = megatron_ernie.load(folder)
+    routers = model.backbone.train().routers().values()
+    model.score(batch)
+    counts = torch.stack([router.counts for router in routers]).float()
+    return counts / counts.mean(1, keepdim=True)
+
+
 @pytest.mark.parametrize("precision", ["auto", pytest.param("fp8", marks=pytest.mark.large)])
 def test_english_and_chinese_are_learnt_better_than_by_bigrams_with_all_experts(job, sample_data, precision):
     data = f"data={{train: '{sample_data}/train/*.jsonl', valid: '{sample_data}/valid/*.jsonl'}}"
@@ -56,4 +66,6 @@ def test_english_and_chinese_are_learnt_better_than_by_bigrams_with_all_experts(
     lines = read_metrics(folder)
     print(f"validation loss {lines[-1]['valid/loss/text']:.3f}, bigrams {bigrams:.3f}, {lines[-1]}")
     assert lines[-1]["valid/loss/text"] < bigrams
-    assert [line["experts/unused"] for line in lines[-20:]] == [0] * 20
+    shares = expert_shares(folder, valid.batch(range(valid.sequences)))
+    print(f"the least used expert has {shares.min():.2f} of an even share")
+    assert shares.min() > 0.25
