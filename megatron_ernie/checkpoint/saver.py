@@ -5,7 +5,6 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,7 +44,8 @@ class Saver:
         self.plan = local_plan(self.boxes)
         self.metadata = global_metadata(self.world.gather(self.plan))
         self.draft, self.trash = self.root / ".draft", self.root / ".trash"
-        self.saving: Future[None] | None = None
+        self.thread: threading.Thread | None = None
+        self.failure: BaseException | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -55,29 +55,30 @@ class Saver:
 
     def save(self, manifest: Manifest) -> None:
         self.wait()
-        saving = self.saving = Future()
-
-        def write(boxes: list[Box]) -> None:
-            try:
-                self._write(manifest, boxes)
-                saving.set_result(None)
-            except BaseException as error:
-                saving.set_exception(error)
-
         # Not an executor's thread, which the interpreter would wait for at exit, however stuck it is.
-        threading.Thread(target=write, args=[copy_to_host(self.boxes)], daemon=True).start()
+        self.thread = threading.Thread(target=self._try_write, args=(manifest, copy_to_host(self.boxes)), daemon=True)
+        self.thread.start()
 
     def wait(self) -> None:
         """Until the last checkpoint is whole. If it failed, this raises on every rank."""
-        saving, self.saving = self.saving, None
-        try:
-            if saving:
-                saving.result(60 * self.settings.timeout_minutes)
-        except TimeoutError as error:
+        thread, self.thread = self.thread, None
+        if thread is None:
+            return
+        # Until its very end: a thread that is still freeing tensors when the interpreter exits aborts the process.
+        thread.join(60 * self.settings.timeout_minutes)
+        if thread.is_alive():
             raise UserError(
                 f"a checkpoint in {self.root} is still not written after checkpoint.timeout_minutes="
                 f"{self.settings.timeout_minutes:g}. Check that storage on all nodes. The earlier ones are intact."
-            ) from error
+            )
+        if self.failure:
+            raise self.failure
+
+    def _try_write(self, manifest: Manifest, boxes: list[Box]) -> None:
+        try:
+            self._write(manifest, boxes)
+        except BaseException as error:
+            self.failure = error
 
     def _write(self, manifest: Manifest, boxes: list[Box]) -> None:
         folder = folder_for_step(self.root, manifest.position.step)

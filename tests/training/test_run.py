@@ -5,6 +5,8 @@ import json
 import os
 import pickle
 import shutil
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -113,6 +115,16 @@ def test_a_failed_save_leaves_the_checkpoint_before_it(job, monkeypatch):
             job.train("train.stop_at=4", "checkpoint.keep=1")
     assert_same_run(job.train("checkpoint.keep=1"), job.train("run.dir=unbroken"))
     assert checkpoints(folder) == ["step-0000006"]
+
+
+def test_no_saving_thread_outlives_the_run(job):
+    """One that is still freeing its tensors as the interpreter exits aborts the process."""
+    write = saver.Saver._try_write
+    before = set(threading.enumerate())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(saver.Saver, "_try_write", lambda *args: (write(*args), time.sleep(0.5)))
+        job.train("train.steps=1")
+    assert set(threading.enumerate()) <= before
 
 
 def test_a_finished_run_is_left_alone_and_can_be_extended(job, capsys):
