@@ -5,7 +5,6 @@ import os
 import sys
 import time
 from importlib.metadata import version
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,18 +13,13 @@ from megatron_ernie.cli.evaluate import evaluate, lm_eval
 from megatron_ernie.cli.export import export
 from megatron_ernie.cli.generate import generate
 from megatron_ernie.cli.import_ import import_
+from megatron_ernie.cli.options import ConfigFile, Overrides
 from megatron_ernie.config import read_config
 from megatron_ernie.errors import UserError
 from megatron_ernie.training.folder import RunFolder
 from megatron_ernie.training.settings import Config
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML file, such as examples/tiny-text.yaml.")]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the file's, such as train.steps=100."),
-]
 
 
 def _show_version(wanted: bool) -> None:
@@ -55,6 +49,11 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 
     run.train(settings)
 
+
+tokenizer_app = typer.Typer(no_args_is_help=True, help="Train tokenizers, or serve them to trainers.")
+data_app = typer.Typer(no_args_is_help=True, help="Look at data, or clean and tokenize it beforehand.")
+app.add_typer(tokenizer_app, name="tokenizer")
+app.add_typer(data_app, name="data")
 
 app.command("import")(import_)
 app.command()(export)

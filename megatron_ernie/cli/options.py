@@ -1,10 +1,15 @@
-"""The arguments of commands that load a model."""
+"""The arguments that several commands take."""
 
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+ConfigFile = Annotated[Path, Argument(metavar="CONFIG", help="A YAML file, such as examples/tiny.yaml.")]
+Overrides = Annotated[
+    list[str] | None,
+    Argument(metavar="[KEY=VALUE]...", help="Settings that replace the file's, such as train.steps=100."),
+]
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A run folder, a checkpoint, an export or an import.")]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda")]
 Precision = Annotated[str, Option(metavar="auto|fp32|bf16|fp8", help="auto: fp32 on a CPU, else bf16.")]
