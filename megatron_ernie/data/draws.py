@@ -31,6 +31,11 @@ def draws(key: int, numbers: np.ndarray) -> np.ndarray:
     return mixed ^ (mixed >> 31)
 
 
+def uniform(key: int, numbers: np.ndarray) -> np.ndarray:
+    """The same draws as floats in [0, 1)."""
+    return (draws(key, numbers) >> 11).view(np.int64) * 2.0**-53
+
+
 def shuffled(index: int, count: int, key: int) -> int:
     """Entry `index` of a random permutation of range(count), found without building it."""
     # A Feistel network permutes a square just over `count`; repeating it until the result is in range permutes that.
