@@ -1,16 +1,16 @@
 """The `tokenizers` section of the config."""
 
-from typing import Any, Self
-
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import Field
 
 from megatron_ernie.settings import Settings
+from megatron_ernie.tokenizers.audio.settings import AudioCodecSettings
+from megatron_ernie.tokenizers.source import TokenizerSource
 
 _ONLY_TO_TRAIN = frozenset({"vocab_size", "sample_characters", "phrase_length"})
 _ONLY_TO_LOAD = frozenset({"start_token", "end_token"})
 
 
-class TextTokenizerSettings(Settings):
+class TextTokenizerSettings(TokenizerSource):
     """Where to find a text tokenizer, or how to train one. A bare string means `path`."""
 
     path: str | None = Field(default=None, min_length=1)
@@ -32,27 +32,9 @@ class TextTokenizerSettings(Settings):
     def _inapplicable(self) -> frozenset[str]:
         return _ONLY_TO_LOAD if self.path is None else _ONLY_TO_TRAIN
 
-    @model_validator(mode="before")
-    @classmethod
-    def _read_bare_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
-
-    @model_validator(mode="after")
-    def _refuse_inapplicable(self) -> Self:
-        keys = " and ".join(sorted(self._inapplicable & self.model_fields_set))
-        if keys and self.path is None:
-            raise ValueError(f"only a Hugging Face tokenizer takes {keys}. Name one in `path`, or remove {keys}.")
-        if keys:
-            raise ValueError(f"{self.path} is already trained, so {keys} cannot apply. Remove {keys}, or `path`.")
-        return self
-
-    @model_serializer(mode="wrap")
-    def _omit_inapplicable(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        # Otherwise a written config would be refused when it is read back.
-        return {key: value for key, value in serialize(self).items() if key not in self._inapplicable}
-
 
 class TokenizerSettings(Settings):
     """One tokenizer for each modality."""
 
     text: TextTokenizerSettings = TextTokenizerSettings()
+    audio: AudioCodecSettings = AudioCodecSettings()
