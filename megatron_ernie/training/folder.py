@@ -33,6 +33,23 @@ class Record(BaseModel, frozen=True):
     has_saved: bool = False
 
 
+@contextmanager
+def hold(folder: Path) -> Iterator[None]:
+    """Keep other jobs out of `folder`. A killed job's lock goes with its process."""
+    lock = FileLock(folder / ".run.lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout as error:
+        raise UserError(f"another job is training in {folder}. Stop it, or use another run.dir.") from error
+    except OSError as error:
+        raise UserError(f"{folder} cannot be used as a folder: {error.strerror}. Use another run.dir.") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -54,24 +71,17 @@ class RunFolder:
 
     @contextmanager
     def claim(self, config: Config) -> Iterator[None]:
-        """Hold the folder, if it is free or holds this very run. A killed job's lock goes with its process."""
-        lock = FileLock(self.path / ".run.lock", timeout=0)
+        """Hold the folder, if it is free or holds this very run."""
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
             if any(not entry.name.startswith(".") for entry in self.path.iterdir()):
                 self._read()
-            try:
-                lock.acquire()
-            except Timeout as error:
-                raise UserError(f"another job is training in {self.path}. Stop it, or use another run.dir.") from error
-        try:
+        with hold(self.path):
             if self.started:
                 self._check_resumable(config)
             else:
                 self._write(Record(kind="megatron-ernie run", version=VERSION, settings=_fixed(config)))
             yield
-        finally:
-            lock.release()
 
     def check_data(self, fingerprint: str) -> None:
         if self.started and self._read().data != fingerprint:

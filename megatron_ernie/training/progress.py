@@ -51,6 +51,14 @@ class Display:
             self.say(line)
         self._advance("training", metrics["step"] / last_step, line, line)
 
+    def fitting(self, phase: str, metrics: dict[str, float], last_step: int) -> None:
+        """A step of a tokenizer or a refiner."""
+        line = f"{phase}: step {metrics['step']}/{last_step}  loss {metrics['loss']:.4f}  lr {metrics['lr']:.1e}"
+        valid = [f"{name} {value:.4g}" for name, value in metrics.items() if name.startswith("valid/")]
+        if valid or metrics["step"] == last_step or self.activity != phase:
+            self.say("  ".join([line, *valid]))
+        self._advance(phase, metrics["step"] / last_step, line, line)
+
     def _advance(self, activity: str, share: float, beside_bar: str, line: str) -> None:
         if activity != self.activity:
             self.bar.reset(self.task, completed=share)  # type: ignore[arg-type]

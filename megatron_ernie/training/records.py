@@ -23,7 +23,7 @@ def check_logging(settings: LoggingSettings) -> None:
 
 def open_records(folder: RunFolder, config: Config, resources: ExitStack) -> list[Record]:
     """Records go on after the folder's newest checkpoint. Those of later steps, to be taken again, are dropped."""
-    records = [_json_lines(folder.metrics, folder.saved_step)]
+    records = [json_lines(folder.metrics, folder.saved_step)]
     if config.logging.tensorboard:
         records.append(_tensorboard(folder.path / "tensorboard", folder.saved_step))
     if config.logging.wandb_project:
@@ -32,7 +32,7 @@ def open_records(folder: RunFolder, config: Config, resources: ExitStack) -> lis
 
 
 @contextmanager
-def _json_lines(path: Path, step: int) -> Iterator[Record]:
+def json_lines(path: Path, step: int) -> Iterator[Record]:
     with path.open("ab", buffering=0) as file:
         if (length := _length_up_to(path, step)) < file.tell():
             log.warning("the steps after %d were not saved: they are taken again, and their metrics replaced.", step)

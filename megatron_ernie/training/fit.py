@@ -1,0 +1,174 @@
+"""The one loop that trains the vision tokenizer, the audio codec and the refiner.
+
+    with job.seeded("autoencoder"):
+        model = Autoencoder()
+
+    def losses(step):
+        for items in step.by_shape():
+            clean = step.stack(item.data for item in items)
+            noise = step.stack(item.random.standard_normal(item.data.shape, np.float32) for item in items)
+            yield {"loss": (model(clean + noise) - clean).square().flatten(1).mean(1)}
+
+    fit(job, "images", settings, model, Pool(files, decode, job.seed, variants=8), losses)
+
+Any number of ranks gives one rank's result within rounding, provided that no layer mixes the items of a batch.
+"""
+
+import math
+import time
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megatron_ernie.data.draws import draw
+from megatron_ernie.errors import UserError
+from megatron_ernie.parallel.world import World
+from megatron_ernie.tokenizers.fit_settings import MAY_CHANGE, FitSettings
+from megatron_ernie.training.folder import hold
+from megatron_ernie.training.job import Item, Job, Step
+from megatron_ernie.training.learner import Checkpoint, Learner
+from megatron_ernie.training.pool import Data, Pool
+from megatron_ernie.training.records import json_lines
+from megatron_ernie.training.schedule import rate_factor
+from megatron_ernie.training.settings import ScheduleSettings
+
+__all__ = ["Item", "Job", "Measure", "Step", "evaluate", "fit"]
+
+FINAL_LR_FRACTION = 0.02
+
+Metrics = dict[str, float]
+Measure = Callable[[Step[Data]], Iterable[Mapping[str, Tensor]]]
+"""Yields named values, each one for every item or already summed over items. They are summed by name over all yields
+and ranks, and divided by the number of items."""
+
+
+def fit(
+    job: Job,
+    phase: str,
+    settings: FitSettings,
+    network: nn.Module,
+    train: Pool[Data],
+    losses: Measure[Data],
+    validation: tuple[Pool[Any], Measure[Any]] | None = None,
+    discriminator: nn.Module | None = None,
+    discriminator_lr: float | None = None,
+    facts: Mapping[str, str] | None = None,
+) -> None:
+    """Train `network` in place, on the job's device. Called again, it goes on from the phase's checkpoint.
+
+    `losses` runs under autocast. `network` descends its "loss". `discriminator` descends its "discriminator" in the
+    steps that have one, which all ranks must agree on. Neither gets the other's gradient, so one pass over the fakes
+    can serve both. Other names are only recorded. Validation runs in fp32 and in evaluation mode, and is skipped if its
+    pool is empty. `facts` are hashes, by names such as "teacher weights", of what else must not change on resuming.
+    """
+    world, folder = job.world, job.folder / phase
+    # By the name of the loss that each descends.
+    learners = {"loss": Learner(network.to(job.device), settings.lr, job.ranks)}
+    if discriminator is not None:
+        learners["discriminator"] = Learner(discriminator.to(job.device), discriminator_lr or settings.lr, job.ranks)
+    checkpoint = Checkpoint(folder / "checkpoint.safetensors", learners, _facts(job, settings, train, facts or {}))
+    with ExitStack() as resources:
+        with world.together():
+            if world.leads:
+                resources.enter_context(hold(folder))
+            done = checkpoint.load()
+        world.agree({"the saved step": done}, "Put run.dir on storage that all nodes share.")
+        records = [resources.enter_context(json_lines(folder / "metrics.jsonl", done))] if world.leads else []
+        if done:
+            job.display.say(f"{phase}: {done:,} of {settings.steps:,} steps are saved in {folder}")
+        size, numbers = settings.global_batch, range(done + 1, settings.steps + 1)
+        batches = [(number, range((number - 1) * size, number * size)) for number in numbers]
+        began = time.perf_counter()
+        for step in resources.enter_context(closing(_steps(job, draw(job.seed, phase), train, batches))):
+            metrics = _descend(step, losses, learners, settings)
+            metrics["items_per_s"] = size / (time.perf_counter() - began)
+            last = step.number == settings.steps
+            if validation and (last or step.number % settings.valid_every == 0):
+                network.eval()
+                metrics |= {f"valid/{name}": value for name, value in evaluate(job, settings, *validation).items()}
+            with world.together():
+                for record in records:
+                    record(metrics)
+                if world.leads and (last or step.number % settings.checkpoint_every == 0):
+                    checkpoint.save(step.number)
+            job.display.fitting(phase, metrics, settings.steps)
+            began = time.perf_counter()
+    network.eval().zero_grad()
+
+
+@torch.no_grad()
+def evaluate(job: Job, settings: FitSettings, pool: Pool[Data], measure: Measure[Data]) -> Metrics:
+    """The means of `measure` over the first `valid_items` of one epoch of `pool`."""
+    samples, size = range(min(len(pool), settings.valid_items)), settings.global_batch
+    batches = [(0, samples[start : start + size]) for start in samples[::size]]
+    with closing(_steps(job, draw(job.seed, "validation"), pool, batches)) as steps:
+        sums = _add({name: total * step.weight for name, total in _sums(measure, step).items()} for step in steps)
+    return _sum_over_ranks({name: total / len(samples) for name, total in sums.items()}, job.world)
+
+
+def _facts(job: Job, settings: FitSettings, train: Pool[Any], others: Mapping[str, str]) -> dict[str, Any]:
+    """What decides the steps. A name with a space in it is that of a hash."""
+    facts = {key: value for key, value in settings.flat().items() if key.rpartition(".")[2] not in MAY_CHANGE}
+    with job.world.together():
+        if not len(train):
+            raise UserError(f"data.train holds no files of the kind that {job.folder} is to train on. Add some.")
+        facts |= {"run.seed": job.seed, "training data": train.fingerprint(), **others}
+    job.world.agree(settings.flat() | facts, "Start all nodes with the same config and files.")
+    return facts
+
+
+def _steps(
+    job: Job, key: int, pool: Pool[Data], batches: Sequence[tuple[int, range]]
+) -> Generator[Step[Data], None, None]:
+    """From each step's number and samples."""
+    with closing(pool.batches(Step.share(samples, job.world) for _, samples in batches)) as loaded:
+        for number, samples in batches:
+            with job.world.together():
+                data = next(loaded)
+            yield Step(job, key, number, samples, data)
+
+
+def _descend(step: Step[Data], losses: Measure[Data], learners: dict[str, Learner], settings: FitSettings) -> Metrics:
+    job = step.job
+    for learner in learners.values():
+        learner.network.train()
+    with torch.autocast(job.device.type, torch.bfloat16, enabled=job.precision != "fp32"):
+        shares = {name: total * (step.weight / step.count) for name, total in _sums(losses, step).items()}
+    active = [name for name in learners if name == "loss" or name in shares]
+    for name in active:
+        learners[name].backward(shares[name], keep_graph=name != active[-1])
+    schedule = ScheduleSettings(
+        warmup_steps=settings.warmup_steps, decay_fraction=settings.decay_fraction, final_lr_fraction=FINAL_LR_FRACTION
+    )
+    factor = rate_factor(schedule, step.number, settings.steps)
+    for name in active:
+        shares["grad_norm" if name == "loss" else f"{name}/grad_norm"] = learners[name].update(factor) * job.world.leads
+    metrics = _sum_over_ranks(shares, job.world)
+    for name in (*active, *(name for name in metrics if name.endswith("grad_norm"))):
+        if not math.isfinite(metrics[name]):
+            raise UserError(
+                f"the training in {job.folder} diverged at step {step.number}: {name} is {metrics[name]}. "
+                "That step is not saved. Try a lower lr in another run.dir."
+            )
+    return {"step": step.number, **metrics, "lr": settings.lr * factor}
+
+
+def _sums(measure: Measure[Data], step: Step[Data]) -> dict[str, Tensor]:
+    return _add({name: values.float().sum() for name, values in part.items()} for part in measure(step))
+
+
+def _sum_over_ranks(values: dict[str, Tensor], world: World) -> Metrics:
+    """By name, because ranks with different kinds of items may have different names."""
+    local = torch.stack(list(values.values())).tolist() if values else []
+    return world.share(_add(world.gather(dict(zip(values, local, strict=True)))))
+
+
+def _add(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    totals: dict[str, Any] = {}
+    for part in parts:
+        for name, value in part.items():
+            totals[name] = totals[name] + value if name in totals else value
+    return totals

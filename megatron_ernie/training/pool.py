@@ -1,0 +1,127 @@
+"""Decoded media files by global sample number, for training tokenizers and the refiner."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+import numpy as np
+import torch
+
+from megatron_ernie.data.draws import digest, draw, shuffled
+from megatron_ernie.errors import UserError
+
+if TYPE_CHECKING:
+    from megatron_ernie.media.file import MediaFile
+    from megatron_ernie.media.probe import Header
+
+log = logging.getLogger(__name__)
+
+Data = TypeVar("Data", bound=np.ndarray | tuple[np.ndarray, ...])
+
+BATCHES_AHEAD = 2
+DAMAGED_IN_A_ROW = 16
+FINGERPRINTED_FILES, FINGERPRINTED_BYTES = 4096, 2**16
+
+
+def arrays_of(data: np.ndarray | tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
+    return data if isinstance(data, tuple) else (data,)
+
+
+class Pool(Generic[Data]):
+    """An endless, seeded order of `files`: each once an epoch, and each epoch in the next of `variants` augmentations.
+
+        pool = Pool(files, lambda file, header, variant: pixels_for(file, header, shape, variant), seed, variants=8)
+        pool[1234]
+
+    `decode` gives an array or a tuple of arrays, in any thread. Its variant is a 64-bit seed, or None if there are no
+    variants. Results are kept until `cache_bytes` are full, so nobody may change them. A file that turns out to be
+    damaged is named in a warning, and the next one takes its place.
+    """
+
+    def __init__(
+        self,
+        files: Sequence[tuple[MediaFile, Header]],
+        decode: Callable[[MediaFile, Header, int | None], Data],
+        seed: int = 0,
+        variants: int = 0,
+        cache_bytes: int = 2**30,
+    ) -> None:
+        self.files, self.decode, self.seed, self.variants = files, decode, seed, variants
+        # Nothing is evicted: an epoch touches every file once, so the newest entry is the last to be needed again.
+        self._cache: dict[tuple[int, int], Data] = {}
+        self._room, self._lock = cache_bytes, threading.Lock()
+        self._damaged: set[int] = set()
+
+    def __len__(self) -> int:
+        """The samples of one epoch."""
+        return len(self.files)
+
+    def __getitem__(self, sample: int) -> Data:
+        return self._load(*self._locate(sample))
+
+    def batches(self, batches: Iterable[Sequence[int]]) -> Generator[list[Data], None, None]:
+        """The items of each list of sample numbers. Those that are not cached are decoded ahead, in threads."""
+        waiting: deque[list[Data | Future[Data]]] = deque()
+        threads = ThreadPoolExecutor(torch.get_num_threads())
+
+        def finish() -> list[Data]:
+            return [each.result() if isinstance(each, Future) else each for each in waiting.popleft()]
+
+        try:
+            for samples in batches:
+                keys = map(self._locate, samples)
+                waiting.append(
+                    [self._cache[key] if key in self._cache else threads.submit(self._load, *key) for key in keys]
+                )
+                if len(waiting) > BATCHES_AHEAD:
+                    yield finish()
+            while waiting:
+                yield finish()
+        finally:
+            threads.shutdown(cancel_futures=True)
+
+    def fingerprint(self) -> str:
+        """A hash of the number of files, and of the sizes and beginnings of all or of an even sample. Not of paths."""
+        marks = []
+        for index in range(0, len(self), len(self) // FINGERPRINTED_FILES + 1):
+            file, _ = self.files[index]
+            try:
+                size = file.path.stat().st_size if file.size is None else file.size
+                with file.path.open("rb") as opened:
+                    opened.seek(file.offset)
+                    marks.append((size, hashlib.sha256(opened.read(min(size, FINGERPRINTED_BYTES))).hexdigest()))
+            except OSError as error:
+                raise UserError(f"{file} cannot be read: {error.strerror}.") from error
+        return digest(len(self), marks)
+
+    def _locate(self, sample: int) -> tuple[int, int]:
+        """The numbers of the file and of its variant."""
+        epoch, place = divmod(sample, len(self))
+        return shuffled(place, len(self), draw(self.seed, "pool", epoch)), epoch % max(self.variants, 1)
+
+    def _load(self, first: int, variant: int) -> Data:
+        for index in (each % len(self) for each in range(first, first + DAMAGED_IN_A_ROW)):
+            try:
+                return self._decoded(index, variant)
+            except UserError as error:
+                failure = error
+                if index not in self._damaged:
+                    self._damaged.add(index)
+                    log.warning("%s Another file takes its place.", error)
+        raise UserError(f"{failure} The files before it cannot be read either.") from failure
+
+    def _decoded(self, index: int, variant: int) -> Data:
+        if (data := self._cache.get((index, variant))) is None:
+            file, header = self.files[index]
+            data = self.decode(file, header, draw(self.seed, "variant", index, variant) if self.variants else None)
+            size = sum(array.nbytes for array in arrays_of(data))
+            with self._lock:
+                if size <= self._room and (index, variant) not in self._cache:
+                    self._cache[index, variant], self._room = data, self._room - size
+        return data
