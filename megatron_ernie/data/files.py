@@ -5,47 +5,30 @@ import logging
 import mmap
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from enum import Enum
 from pathlib import Path
 
 import numpy as np
 
+from megatron_ernie.data.folders import group_media
+from megatron_ernie.data.formats import RECORD_FORMATS, Format, format_of, reading
+from megatron_ernie.data.tar import UNPACK
 from megatron_ernie.errors import UserError
+
+__all__ = ["RECORD_FORMATS", "Format", "find_files", "format_of", "map_file", "reading", "with_ending"]
 
 log = logging.getLogger(__name__)
 
-
-class Format(Enum):
-    """Each format with the endings of its files' names. A Megatron pair goes by the name of its .idx file."""
-
-    JSON_LINES = (".jsonl", ".jsonl.gz", ".json.gz")
-    TEXT = (".txt",)
-    PARQUET = (".parquet",)
-    MEGATRON = (".idx",)
-
-
-_FORMATS = "Data files end in .jsonl, .jsonl.gz, .txt or .parquet, or are a Megatron pair of .bin and .idx."
-
-
-def format_of(path: Path) -> Format | None:
-    name = path.name.lower()
-    return next((format for format in Format if name.endswith(format.value)), None)
+_FORMATS = (
+    "Data files end in .jsonl, .jsonl.gz, .txt, .parquet or .tar, or are images, video or sound, "
+    "or a Megatron pair of .bin and .idx."
+)
+_ARCHIVES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
 
 
 def with_ending(prefix: Path, ending: str) -> Path | None:
     """The file named `prefix` and then `ending`, in lower or upper case, if there is one."""
     candidates = (Path(f"{prefix}{spelling}") for spelling in (ending, ending.upper()))
     return next((path for path in candidates if path.is_file()), None)
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Reports the system's refusal to read `path` as the user's to mend."""
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
 
 
 def map_file(path: Path, dtype: str) -> np.ndarray:
@@ -56,26 +39,33 @@ def map_file(path: Path, dtype: str) -> np.ndarray:
 
 
 def find_files(pattern: str, key: str) -> list[Path]:
-    """The data files that `pattern` names, each once and none empty. `key` is the setting that it came from."""
+    """The data that `pattern` names, each once and none empty. `key` is the setting that it came from.
+
+    Media files and their captions come as one path for each folder (see `Format.MEDIA`), or as their listing.
+    """
     path = Path(os.path.expanduser(pattern))  # noqa: PTH111 (Path.expanduser raises on a name such as ~old.txt)
     with reading(path):
         matches = _matches(path)
         if not matches:
             raise UserError(f"{key}: {pattern} does not exist, and matches no file (seen from {Path.cwd()}).")
-        found = [_name_of_pair(file) for match in matches for file in _files_under(match)]
-        files = list({file.resolve(): file for file in found if format_of(file)}.values())
-        others = [file for file in found if not format_of(file)]
-        if not files and others == [path]:
-            raise UserError(f"{key}: {pattern} is not in a known format. {_FORMATS}")
-        if not files:
-            raise UserError(f"{key}: {pattern} holds no data file. {_FORMATS}")
+        rest, media = group_media((file for match in matches for file in _files_under(match)), path.name, key)
+        formats = {file: format_of(file) for file in (_name_of_pair(file) for file in rest)}
+        files = list({file.resolve(): file for file, format in formats.items() if format}.values())
+        others = [file for file, format in formats.items() if not format]
+        archive = next((file for file in others if file.name.lower().endswith(_ARCHIVES)), None)
+        if not files and not media:
+            if archive:
+                raise UserError(f"{key}: {archive} is compressed. {UNPACK}")
+            flaw = "is not in a known format" if others == [path] else "holds no data file"
+            raise UserError(f"{key}: {pattern} {flaw}. {_FORMATS}")
         for file in files:
             if file.stat().st_size == 0:
                 raise UserError(f"{key}: {file} is empty. Fill it or remove it.")
     if others:
         names = ", ".join(file.name for file in others[:3]) + (f" and {len(others) - 3} more" if others[3:] else "")
-        log.warning("%s: left out of %s, as not in a known format: %s.", key, pattern, names)
-    return files
+        hint = f" {archive.name} is compressed. {UNPACK}" if archive else ""
+        log.warning("%s: left out of %s, as not in a known format: %s.%s", key, pattern, names, hint)
+    return files + media
 
 
 def _matches(path: Path) -> list[Path]:
@@ -89,14 +79,15 @@ def _matches(path: Path) -> list[Path]:
     return [root / name for name in sorted(names)]
 
 
-def _files_under(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """`path` itself, or a folder's visible files at any depth. `above` stops a link that leads back up."""
+def _files_under(path: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[Path, str]]:
+    """The folder and name of `path`, or of a folder's visible files at any depth. `above` stops links that lead up."""
     if not path.is_dir():
-        yield path
+        yield path.parent, path.name
     elif (folder := path.resolve()) not in above:
-        for child in sorted(path.iterdir()):
-            if not child.name.startswith("."):
-                yield from _files_under(child, (*above, folder))
+        with os.scandir(path) as entries:
+            children = sorted((entry.name, entry.is_dir()) for entry in entries if not entry.name.startswith("."))
+        for name, is_folder in children:
+            yield from _files_under(path / name, (*above, folder)) if is_folder else [(path, name)]
 
 
 def _name_of_pair(path: Path) -> Path:

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from megatron_ernie.data.files import Format, format_of, reading
+from megatron_ernie.data.formats import LONGEST_LINE, Format, format_of, reading
 from megatron_ernie.errors import UserError
 
-# A document is tokenized whole, so these two limits, in characters, bound the memory that indexing takes.
+# A document is tokenized whole, so this limit, in characters, bounds the memory that indexing takes.
 LONGEST_TEXT_FILE = 2**22
-LONGEST_LINE = 2**26
 
 # Bytes that are not UTF-8 are decoded to these surrogates, so that the message can name their line.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
@@ -44,7 +43,7 @@ def _plain_text(path: Path) -> Iterator[str]:
     with _open(path) as file:
         while text := file.read(LONGEST_TEXT_FILE):
             text += file.readline(LONGEST_TEXT_FILE)
-            _check_decoded(text, path, line)
+            check_decoded(text, path, line)
             line += text.count("\n")
             yield text
 
@@ -62,7 +61,7 @@ def read_records(path: Path, keys: Sequence[str]) -> Iterator[tuple[str, dict[st
     with reading(path), _open(path) as file:
         try:
             for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
-                _check_decoded(line, path, number)
+                check_decoded(line, path, number)
                 # Files joined with `cat` keep their byte-order marks.
                 if record := line.lstrip("\ufeff").strip():
                     where = f"{path}, line {number}"
@@ -126,7 +125,7 @@ def _open(path: Path) -> TextIO:
     return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
 
 
-def _check_decoded(text: str, path: Path, first_line: int) -> None:
+def check_decoded(text: str, path: Path | str, first_line: int) -> None:
     if flaw := _NOT_TEXT.search(text):
         line = first_line + text.count("\n", 0, flaw.start())
         raise UserError(

@@ -1,0 +1,74 @@
+"""The formats of data, and how one is told from another."""
+
+import glob
+import gzip
+import json
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum
+from pathlib import Path
+
+from megatron_ernie.errors import UserError
+from megatron_ernie.media.file import modality_of
+
+METADATA = "metadata.jsonl"
+LONGEST_LINE = 2**26
+"""In characters. A document is tokenized whole, so this bounds the memory that indexing takes."""
+
+
+class Format(Enum):
+    JSON_LINES = "JSON lines"
+    TEXT = "text"
+    PARQUET = "Parquet"
+    MEGATRON = "Megatron"
+    """A pair goes by the name of its .idx file."""
+    TAR = "tar"
+    INTERLEAVED = "interleaved"
+    """JSON lines whose `content` is a list of texts and media."""
+    METADATA = "metadata"
+    """A metadata.jsonl, which stands for the media that it lists."""
+    MEDIA = "media"
+    """Media with their captions: one file, all that lie directly in a folder, or those that `folder/glob` matches."""
+
+
+RECORD_FORMATS = (Format.TAR, Format.INTERLEAVED, Format.METADATA, Format.MEDIA)
+"""Those that `records.read_records` reads."""
+
+_ENDINGS = {
+    Format.JSON_LINES: (".jsonl", ".jsonl.gz", ".json.gz"),
+    Format.TEXT: (".txt",),
+    Format.PARQUET: (".parquet",),
+    Format.MEGATRON: (".idx",),
+    Format.TAR: (".tar",),
+}
+
+
+def format_of(path: Path) -> Format | None:
+    """The format of a file, or of anything else that `find_files` returns."""
+    name = path.name.lower()
+    if modality_of(name) or path.is_dir() or (glob.has_magic(name) and not path.exists()):
+        return Format.MEDIA
+    if name == METADATA:
+        return Format.METADATA
+    format = next((format for format, endings in _ENDINGS.items() if name.endswith(endings)), None)
+    return Format.INTERLEAVED if format is Format.JSON_LINES and _is_interleaved(path) else format
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Reports the system's refusal to read `path` as the user's to mend."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
+
+
+def _is_interleaved(path: Path) -> bool:
+    """The first line decides. If it cannot be read, the reader of text says why."""
+    try:
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+            record = json.loads(next(filter(str.strip, iter(lambda: file.readline(LONGEST_LINE), "")), "0"))
+    except (OSError, ValueError, EOFError, RecursionError, zlib.error):
+        return False
+    return isinstance(record, dict) and isinstance(record.get("content"), list) and "text" not in record
