@@ -5,6 +5,7 @@ from pydantic import Field
 from megatron_ernie.settings import Settings
 from megatron_ernie.tokenizers.audio.settings import AudioCodecSettings
 from megatron_ernie.tokenizers.source import TokenizerSource
+from megatron_ernie.tokenizers.vision.settings import VisionTokenizerSettings
 
 _ONLY_TO_TRAIN = frozenset({"vocab_size", "sample_characters", "phrase_length"})
 _ONLY_TO_LOAD = frozenset({"start_token", "end_token"})
@@ -38,3 +39,4 @@ class TokenizerSettings(Settings):
 
     text: TextTokenizerSettings = TextTokenizerSettings()
     audio: AudioCodecSettings = AudioCodecSettings()
+    vision: VisionTokenizerSettings = VisionTokenizerSettings()

@@ -1,0 +1,111 @@
+"""The tokenizer for images and video: an autoencoder around the multi-scale bit quantiser."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from megatron_ernie.sequence.shapes import TIME_STRIDE
+from megatron_ernie.tokenizers.encoder import Encoder
+from megatron_ernie.tokenizers.network import Network
+from megatron_ernie.tokenizers.scales import quantize
+from megatron_ernie.tokenizers.threads import map_on_single_threads
+from megatron_ernie.tokenizers.vision.layers import FromPixels, Transformer, growing_stages, normalize, shrinking_stages
+from megatron_ernie.tokenizers.vision.settings import VisionArchitecture
+
+GPU_GROUP = 8
+"""Items that a GPU encodes at once."""
+DECODED_PIXELS = 2**22
+"""The most that are decoded at once, which bounds the memory."""
+
+
+class VisionTokenizer(Network[VisionArchitecture], Encoder):
+    """A series of tokenizers that share the encoder and the decoder. Each `level` has its own latent projections."""
+
+    kind = "vision-tokenizer"
+    settings_class = VisionArchitecture
+
+    def __init__(self, settings: VisionArchitecture) -> None:
+        super().__init__(settings)
+        self.shape = settings.shape
+        stages, width = (settings.patch, settings.widths, settings.blocks), settings.vit_width
+        self.cnn = shrinking_stages(*stages)
+        self.vit = nn.Sequential(FromPixels(settings.stride, width), Transformer(width, settings.vit_layers))
+        self.to_latent = nn.ModuleList(nn.Linear(self.shape.features, bits) for bits in settings.bits)
+        self.from_latent = nn.ModuleList(nn.Linear(bits, width) for bits in settings.bits)
+        self.decoder = nn.Sequential(
+            Transformer(width, -(-settings.vit_layers // 2)),
+            nn.Linear(width, settings.widths[-1]),
+            growing_stages(*stages),
+        )
+
+    def features(self, pixels: Tensor) -> Tensor:
+        """[n, frames, H, W, 3] in -1 to 1 -> [n, latent frames, h, w, CNN and ViT channels], each path normalised."""
+        return torch.cat([normalize(self.cnn(pixels)), normalize(self.vit(pixels))], -1)
+
+    def paint(self, totals: Tensor, level: int) -> Tensor:
+        """[n, latent frames, h, w, bits] -> [n, frames, H, W, 3] in about -1 to 1."""
+        # A scale adds 1 / sqrt(bits) to each channel. This gives every level inputs of one size.
+        return self.decoder(self.from_latent[level](totals * (totals.shape[-1] / len(self.shape.scales)) ** 0.5))
+
+    def encode(self, items: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """uint8 [1 + 4n, H, W, 3], with sides that the stride divides -> fp16, as `VisionShape` describes it."""
+        by_shape = defaultdict(list)
+        for number, item in enumerate(items):
+            self._check(item)
+            by_shape[item.shape].append(number)
+        if self.device.type == "cpu":
+            return map_on_single_threads(lambda item: self._encode_group([item], 1)[0], items)
+        encoded = {}
+        for numbers in by_shape.values():
+            for start in range(0, len(numbers), GPU_GROUP):
+                group = numbers[start : start + GPU_GROUP]
+                encoded.update(zip(group, self._encode_group([items[n] for n in group], GPU_GROUP), strict=True))
+        return [encoded[number] for number in range(len(items))]
+
+    @torch.no_grad()
+    def decode(self, totals: Tensor, level: int) -> Tensor:
+        """The sums of scales [n, latent frames, h, w, bits] -> uint8 [n, frames, H, W, 3], on this network's device."""
+        pixels = totals.shape[1:4].numel() * TIME_STRIDE * self.shape.stride**2
+        groups = totals.to(self.device, torch.float32).split(max(1, DECODED_PIXELS // pixels))
+        with self._precision():
+            return torch.cat([to_bytes(self.paint(group, level)) for group in groups])
+
+    def reconstruct(self, pixels: np.ndarray, level: int = -1) -> np.ndarray:
+        """What is left of one item of `encode` after each of its scales: uint8 [scales, frames, H, W, 3]."""
+        level = range(len(self.shape.bits))[level]
+        latent = torch.from_numpy(self.encode([pixels])[0][..., self.shape.latent_channels(level)]).float()
+        scales = quantize(latent, self.shape.grids((latent.shape[1], latent.shape[2])))
+        return self.decode(torch.stack([scale.total for scale in scales]), level).cpu().numpy()
+
+    @torch.inference_mode()
+    def _encode_group(self, items: Sequence[np.ndarray], size: int) -> list[np.ndarray]:
+        """Padded to `size`, because the size of a batch chooses the kernels, and they the rounding."""
+        pixels = torch.from_numpy(np.stack([*items, *[items[0]] * (size - len(items))])).to(self.device)
+        with self._precision():
+            features = self.features(from_bytes(pixels))
+            latents = [projection(features) for projection in self.to_latent]
+        return list(torch.cat([part[: len(items)].half() for part in (features, *latents)], -1).cpu().numpy())
+
+    def _precision(self) -> torch.autocast:
+        """Set by the device alone, whatever autocast the caller has."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda")
+
+    def _check(self, item: np.ndarray) -> None:
+        stride = self.shape.stride
+        is_picture = item.dtype == np.uint8 and item.ndim == 4 and item.shape[3] == 3 and item.size
+        if not is_picture or item.shape[0] % TIME_STRIDE != 1 or item.shape[1] % stride or item.shape[2] % stride:
+            raise ValueError(
+                f"the vision tokenizer takes uint8 [1 + 4n, height, width, 3] with sides that {stride} divides, "
+                f"not {item.dtype} {list(item.shape)}"
+            )
+
+
+def from_bytes(pixels: Tensor) -> Tensor:
+    return pixels / 127.5 - 1
+
+
+def to_bytes(pixels: Tensor) -> Tensor:
+    return ((pixels.float() + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
