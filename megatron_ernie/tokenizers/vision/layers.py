@@ -14,6 +14,11 @@ from megatron_ernie.sequence.shapes import TIME_STRIDE
 from megatron_ernie.tokenizers.vision.settings import HEAD_WIDTH
 
 
+def inflation_taps(network: nn.Module) -> list[nn.Parameter]:
+    """The weights that only clips use."""
+    return [weight for name, weight in network.named_parameters() if name.endswith((".past", ".motion"))]
+
+
 def normalize(values: Tensor) -> Tensor:
     """Each position alone, so that nothing passes between frames or items."""
     return F.layer_norm(values, values.shape[-1:])
@@ -36,6 +41,7 @@ class CausalConvolution(nn.Module):
         super().__init__()
         self.present = nn.Conv2d(width, width, 3, padding=1)
         self.past = nn.Parameter(torch.zeros(width, width, 3, 3))
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, values: Tensor) -> Tensor:
         result = _convolve(values, self.present.weight, self.present.bias)

@@ -1,12 +1,14 @@
 """The `tokenizers.vision` section of the config."""
 
 from itertools import pairwise
-from typing import Any, Self
+from typing import Self
 
-from pydantic import Field, PositiveInt, SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from megatron_ernie.sequence.shapes import TIME_STRIDE, VisionShape
 from megatron_ernie.settings import Settings
+from megatron_ernie.tokenizers.fit_settings import FitSettings
+from megatron_ernie.tokenizers.source import TokenizerSource
 
 HEAD_WIDTH = 32
 
@@ -59,29 +61,25 @@ class VisionArchitecture(Settings):
         return self
 
 
-class VisionTokenizerSettings(VisionArchitecture):
+class VisionTokenizerSettings(FitSettings, VisionArchitecture, TokenizerSource):
     """Where to find a tokenizer for images and video, or how to train one. A bare string means `path`."""
 
-    path: str | None = Field(default=None, min_length=1)
-    """The folder of a trained vision tokenizer. Unset, one is trained."""
-    steps: int = Field(default=20_000, ge=1)
-    """Training steps in all."""
-    video_share: float = Field(default=0.3, ge=0, le=1)
-    """The last share of the steps, which trains the inflated tokenizer on clips and images, if the data has clips."""
-    batch: int = Field(default=16, ge=1)
-    """Images and clips in a step, over all ranks."""
+    steps: PositiveInt = 15_000
+    """Steps on images. Frames of clips count as images."""
+    video_steps: int = Field(default=5000, ge=0)
+    """Further steps of the inflated tokenizer on clips and images, if the data has clips."""
     lr: float = Field(default=5e-4, gt=0)
     """The peak learning rate."""
     teacher: str | None = Field(default="facebook/dinov2-small", min_length=1)
-    """The frozen ViT that the features learn to agree with: a hub name or a folder. Null turns it off."""
-    teacher_size: int = Field(default=224, ge=1)
+    """The frozen DINOv2 model that the features learn to agree with: a hub name or a folder. Null turns it off."""
+    teacher_size: int = Field(default=224, ge=16, le=1024)
     """The side, in pixels, at which the teacher sees a picture."""
     teacher_weight: float = Field(default=0.1, ge=0)
     """The weight of agreement with the teacher. Reconstruction has weight 1."""
     gan_weight: float = Field(default=0.01, ge=0)
     """The weight of the discriminator's verdict. 0 turns it off."""
     gan_share: float = Field(default=0.5, ge=0, le=1)
-    """The last share of the steps, in which the discriminator takes part."""
+    """The last share of all steps, in which the discriminator takes part."""
     commitment_weight: float = Field(default=0.02, ge=0)
     """The weight of the distance between each scale's residual and its bits."""
     entropy_weight: float = Field(default=0.01, ge=0)
@@ -94,18 +92,3 @@ class VisionTokenizerSettings(VisionArchitecture):
     @property
     def architecture(self) -> VisionArchitecture:
         return VisionArchitecture(**{name: getattr(self, name) for name in VisionArchitecture.model_fields})
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_bare_path(cls, value: Any) -> Any:
-        return {"path": value} if isinstance(value, str) else value
-
-    @model_validator(mode="after")
-    def _refuse_inapplicable(self) -> Self:
-        if self.path is not None and (keys := " and ".join(sorted(self.model_fields_set - {"path"}))):
-            raise ValueError(f"{self.path} is already trained, so {keys} cannot apply. Remove {keys}, or `path`.")
-        return self
-
-    @model_serializer(mode="wrap")
-    def _omit_inapplicable(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return serialize(self) if self.path is None else {"path": self.path}

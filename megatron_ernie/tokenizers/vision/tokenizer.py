@@ -1,22 +1,20 @@
 """The tokenizer for images and video: an autoencoder around the multi-scale bit quantiser."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from megatron_ernie.errors import UserError
 from megatron_ernie.sequence.shapes import TIME_STRIDE
 from megatron_ernie.tokenizers.encoder import Encoder
 from megatron_ernie.tokenizers.network import Network
 from megatron_ernie.tokenizers.scales import quantize
-from megatron_ernie.tokenizers.threads import map_on_single_threads
+from megatron_ernie.tokenizers.vision.alone import as_if_alone
 from megatron_ernie.tokenizers.vision.layers import FromPixels, Transformer, growing_stages, normalize, shrinking_stages
 from megatron_ernie.tokenizers.vision.settings import VisionArchitecture
 
-GPU_GROUP = 8
-"""Items that a GPU encodes at once."""
 DECODED_PIXELS = 2**22
 """The most that are decoded at once, which bounds the memory."""
 
@@ -45,6 +43,11 @@ class VisionTokenizer(Network[VisionArchitecture], Encoder):
         """[n, frames, H, W, 3] in -1 to 1 -> [n, latent frames, h, w, CNN and ViT channels], each path normalised."""
         return torch.cat([normalize(self.cnn(pixels)), normalize(self.vit(pixels))], -1)
 
+    def latent(self, features: Tensor, level: int) -> Tensor:
+        """F, always in fp32: its last scales are small differences."""
+        with torch.autocast(features.device.type, enabled=False):
+            return self.to_latent[level](features.float())
+
     def paint(self, totals: Tensor, level: int) -> Tensor:
         """[n, latent frames, h, w, bits] -> [n, frames, H, W, 3] in about -1 to 1."""
         # A scale adds 1 / sqrt(bits) to each channel. This gives every level inputs of one size.
@@ -52,18 +55,9 @@ class VisionTokenizer(Network[VisionArchitecture], Encoder):
 
     def encode(self, items: Sequence[np.ndarray]) -> list[np.ndarray]:
         """uint8 [1 + 4n, H, W, 3], with sides that the stride divides -> fp16, as `VisionShape` describes it."""
-        by_shape = defaultdict(list)
-        for number, item in enumerate(items):
+        for item in items:
             self._check(item)
-            by_shape[item.shape].append(number)
-        if self.device.type == "cpu":
-            return map_on_single_threads(lambda item: self._encode_group([item], 1)[0], items)
-        encoded = {}
-        for numbers in by_shape.values():
-            for start in range(0, len(numbers), GPU_GROUP):
-                group = numbers[start : start + GPU_GROUP]
-                encoded.update(zip(group, self._encode_group([items[n] for n in group], GPU_GROUP), strict=True))
-        return [encoded[number] for number in range(len(items))]
+        return [encoded.cpu().numpy() for encoded in as_if_alone(self._encode_batch, items, self.device)]
 
     @torch.no_grad()
     def decode(self, totals: Tensor, level: int) -> Tensor:
@@ -80,14 +74,10 @@ class VisionTokenizer(Network[VisionArchitecture], Encoder):
         scales = quantize(latent, self.shape.grids((latent.shape[1], latent.shape[2])))
         return self.decode(torch.stack([scale.total for scale in scales]), level).cpu().numpy()
 
-    @torch.inference_mode()
-    def _encode_group(self, items: Sequence[np.ndarray], size: int) -> list[np.ndarray]:
-        """Padded to `size`, because the size of a batch chooses the kernels, and they the rounding."""
-        pixels = torch.from_numpy(np.stack([*items, *[items[0]] * (size - len(items))])).to(self.device)
+    def _encode_batch(self, pixels: Tensor) -> Tensor:
         with self._precision():
             features = self.features(from_bytes(pixels))
-            latents = [projection(features) for projection in self.to_latent]
-        return list(torch.cat([part[: len(items)].half() for part in (features, *latents)], -1).cpu().numpy())
+        return torch.cat([features, *(self.latent(features, level) for level in range(len(self.to_latent)))], -1).half()
 
     def _precision(self) -> torch.autocast:
         """Set by the device alone, whatever autocast the caller has."""
@@ -97,9 +87,9 @@ class VisionTokenizer(Network[VisionArchitecture], Encoder):
         stride = self.shape.stride
         is_picture = item.dtype == np.uint8 and item.ndim == 4 and item.shape[3] == 3 and item.size
         if not is_picture or item.shape[0] % TIME_STRIDE != 1 or item.shape[1] % stride or item.shape[2] % stride:
-            raise ValueError(
+            raise UserError(
                 f"the vision tokenizer takes uint8 [1 + 4n, height, width, 3] with sides that {stride} divides, "
-                f"not {item.dtype} {list(item.shape)}"
+                f"not {item.dtype} {list(item.shape)}."
             )
 
 
