@@ -1,20 +1,27 @@
 """The `data` section of the config."""
 
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from megatron_ernie.settings import Settings
+
+Direction = Literal["both", "read", "generate"]
+Chance = Annotated[float, Field(ge=0, le=1)]
 
 
 class SourceSettings(Settings):
     """One entry of `data.train` or `data.valid`. A bare path stands for an entry without a weight."""
 
     path: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
-    """A file, folder, glob or Megatron prefix."""
+    """A file, folder, glob, Megatron prefix or prepared folder."""
     weight: Annotated[float, Field(gt=0)] | None = None
     """Its share of the trained positions, relative to the other weights."""
+    name: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)] | None = None
+    """What a stage's weights call it, in place of its path."""
+    direction: Direction = "both"
+    """Whether the model learns to read its media, to generate them, or both."""
 
     @model_validator(mode="before")
     @classmethod
@@ -34,6 +41,18 @@ class DataSettings(Settings):
     """The JSON key or Parquet column that holds a document's text."""
     dropout_variants: Annotated[int, Field(ge=1, le=64)] = 4
     """How many tokenizations of the training text to store when the tokenizer has dropout. Epochs take turns."""
+    media_variants: Annotated[int, Field(ge=1, le=64)] = 4
+    """How many forms a picture or sound has: itself, then augmentations. Epochs take turns. 1 means none."""
+    bit_flips: Annotated[float, Field(ge=0, le=0.5)] = 0.3
+    """In training, the bits of a generated picture's history are flipped with a chance drawn from 0 to this."""
+    hidden_frames: Chance = 0.1
+    """The chance of a generated frame to be hidden from the later ones."""
+    prompt_dropout: Chance = 0.1
+    """The share of generated images and clips that are trained without their prompt, which guidance needs."""
+    voice_dropout: Chance = 0.1
+    """The share of generated speech that is trained without a reference voice."""
+    cache_gib: Annotated[float, Field(ge=0)] = 1.0
+    """The memory in which each loading rank keeps the media that it has encoded."""
     cache_dir: Path | None = None
     """Where indexes are kept. The default is megatron-ernie/data under $XDG_CACHE_HOME or ~/.cache."""
 
@@ -53,4 +72,7 @@ class DataSettings(Settings):
         bare = [source.path for source in self.train if source.weight is None]
         if 0 < len(bare) < len(self.train):
             raise ValueError(f"{bare[0]} has no weight in data.train. Give a weight to every entry, or to none.")
+        names = [source.name for source in self.train if source.name]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"two entries of data.train have the name {twice}. Rename one of them.")
         return self
