@@ -13,6 +13,7 @@ from megatron_ernie.cli.evaluate import evaluate, lm_eval
 from megatron_ernie.cli.export import export
 from megatron_ernie.cli.generate import generate
 from megatron_ernie.cli.import_ import import_
+from megatron_ernie.cli.inspect import inspect
 from megatron_ernie.cli.options import ConfigFile, Overrides
 from megatron_ernie.config import read_config
 from megatron_ernie.errors import UserError
@@ -54,6 +55,7 @@ tokenizer_app = typer.Typer(no_args_is_help=True, help="Train tokenizers, or ser
 data_app = typer.Typer(no_args_is_help=True, help="Look at data, or clean and tokenize it beforehand.")
 app.add_typer(tokenizer_app, name="tokenizer")
 app.add_typer(data_app, name="data")
+data_app.command()(inspect)
 
 app.command("import")(import_)
 app.command()(export)

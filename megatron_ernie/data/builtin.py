@@ -1,4 +1,7 @@
-"""`builtin:python`, a small corpus that every machine has: this Python's own documentation and library source."""
+"""Data that every machine has.
+
+`builtin:python` is this Python's own documentation and library source, and `builtin:media` is synthetic.
+"""
 
 import json
 import sys
@@ -12,11 +15,23 @@ from megatron_ernie.data.cache import locked, publishing
 from megatron_ernie.data.draws import digest
 
 NAME = "builtin:python"
+MEDIA = {
+    "builtin:media": ("images", "clips", "sounds"),
+    "builtin:images": ("images",),
+    "builtin:clips": ("clips",),
+    "builtin:sounds": ("sounds",),
+}
+NAMES = (NAME, *MEDIA)
 TESTS = {"test", "tests", "idle_test"}
 GENERATED = {"encodings", "pydoc_data", "entities", "stringprep", "locale", "_casefix", "_opcode_metadata"}
 # Many systems ship these apart or not at all, and the corpus should be much the same everywhere.
 OPTIONAL = {"distutils", "ensurepip", "idlelib", "lib2to3", "tkinter", "turtle", "turtledemo"}
 LEFT_OUT = TESTS | GENERATED | OPTIONAL
+
+
+def builtin_files(name: str, cache: Path, text_key: str) -> list[Path]:
+    """The files that one of NAMES stands for, written to the cache when they are first asked for."""
+    return [builtin_corpus(cache, text_key)] if name == NAME else [_shard(cache, kind) for kind in MEDIA[name]]
 
 
 def documents() -> Iterator[tuple[str, str]]:
@@ -40,3 +55,15 @@ def builtin_corpus(cache: Path, text_key: str) -> Path:
             with publishing(entry) as draft:
                 (draft / "python.jsonl").write_text("".join(lines), encoding="utf-8")
     return entry / "python.jsonl"
+
+
+def _shard(cache: Path, kind: str) -> Path:
+    from megatron_ernie.data import synthetic
+
+    samples = {"images": synthetic.images, "clips": synthetic.clips, "sounds": synthetic.sounds}[kind]
+    entry = cache / "builtin" / digest(kind, synthetic.VERSION)
+    with locked(entry):
+        if not entry.exists():
+            with publishing(entry) as draft:
+                synthetic.write_shard(draft / f"{kind}.tar", samples())
+    return entry / f"{kind}.tar"

@@ -147,7 +147,7 @@ class Corpus:
 
 def files_named(pattern: str, key: str, cache: Path, text_key: str) -> list[Path]:
     """The files that `pattern`, from the setting `key`, stands for. The built-in corpus is written to `cache`."""
-    return [builtin.builtin_corpus(cache, text_key)] if pattern == builtin.NAME else find_files(pattern, key)
+    return builtin.builtin_files(pattern, cache, text_key) if pattern in builtin.NAMES else find_files(pattern, key)
 
 
 def stage(progress: Progress | None, name: str) -> Callable[[float], None]:

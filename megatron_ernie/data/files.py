@@ -14,7 +14,7 @@ from megatron_ernie.data.formats import RECORD_FORMATS, Format, format_of, readi
 from megatron_ernie.data.tar import UNPACK
 from megatron_ernie.errors import UserError
 
-__all__ = ["RECORD_FORMATS", "Format", "find_files", "format_of", "map_file", "reading", "with_ending"]
+__all__ = ["RECORD_FORMATS", "Format", "find_files", "format_of", "list_files", "map_file", "reading", "with_ending"]
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,16 @@ def find_files(pattern: str, key: str) -> list[Path]:
 
     Media files and their captions come as one path for each folder (see `Format.MEDIA`), or as their listing.
     """
+    files = list_files(pattern, key)
+    for file in files:
+        with reading(file):
+            if format_of(file) is not Format.MEDIA and file.stat().st_size == 0:
+                raise UserError(f"{key}: {file} is empty. Fill it or remove it.")
+    return files
+
+
+def list_files(pattern: str, key: str) -> list[Path]:
+    """As `find_files`, but a flaw in one file is left for its reader to find."""
     path = Path(os.path.expanduser(pattern))  # noqa: PTH111 (Path.expanduser raises on a name such as ~old.txt)
     with reading(path):
         matches = _matches(path)
@@ -58,9 +68,6 @@ def find_files(pattern: str, key: str) -> list[Path]:
                 raise UserError(f"{key}: {archive} is compressed. {UNPACK}")
             flaw = "is not in a known format" if others == [path] else "holds no data file"
             raise UserError(f"{key}: {pattern} {flaw}. {_FORMATS}")
-        for file in files:
-            if file.stat().st_size == 0:
-                raise UserError(f"{key}: {file} is empty. Fill it or remove it.")
     if others:
         names = ", ".join(file.name for file in others[:3]) + (f" and {len(others) - 3} more" if others[3:] else "")
         hint = f" {archive.name} is compressed. {UNPACK}" if archive else ""

@@ -3,12 +3,14 @@
 import fnmatch
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from megatron_ernie.data.captions import CaptionFiles
 from megatron_ernie.data.formats import Format, format_of
 from megatron_ernie.data.listings import Named, read_interleaved, read_metadata
+from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import modality_of
 
 log = logging.getLogger(__name__)
@@ -42,27 +44,28 @@ def group_media(files: Iterable[tuple[Path, str]], glob: str, key: str) -> tuple
     return rest, list(units.values())
 
 
-def _listed(paths: Iterable[Path]) -> dict[str, dict[str, Format]]:
-    """By folder and name, the media that the listings among `paths` name, with the listing's format."""
-    listed: dict[str, dict[str, Format]] = {}
+def _listed(paths: Iterable[Path]) -> dict[str, dict[str, bool]]:
+    """By folder and name, the media that the listings among `paths` name, and whether one of them gives a caption."""
+    listed: dict[str, dict[str, bool]] = {}
     for path in paths:
-        format = format_of(path)
-        if format is Format.METADATA:
-            named = (file for _, file, _ in read_metadata(path))
-        elif format is Format.INTERLEAVED:
-            named = (part for _, parts, _ in read_interleaved(path) for part in parts if isinstance(part, Named))
-        else:
-            continue
-        home = str(path.parent)
-        for file in named:
-            folder, _, name = file.path.rpartition("/")
-            formats = listed.setdefault(os.path.normpath(f"{home}/{folder}"), {})
-            if formats.get(name) is not Format.METADATA:
-                formats[name] = format
+        format, home = format_of(path), str(path.parent)
+        # The listing is among the files found, so its flaw is reported when it is read.
+        with suppress(UserError):
+            for file in _named_in(path, format):
+                folder, _, name = file.path.rpartition("/")
+                formats = listed.setdefault(os.path.normpath(f"{home}/{folder}"), {})
+                formats[name] = formats.get(name, False) or format is Format.METADATA
     return listed
 
 
-def _unlisted(folder: Path, media: list[str], captioned: set[str], listed: dict[str, Format], key: str) -> list[str]:
+def _named_in(path: Path, format: Format | None) -> Iterator[Named]:
+    if format is Format.METADATA:
+        yield from (file for _, file, _ in read_metadata(path))
+    elif format is Format.INTERLEAVED:
+        yield from (part for _, parts, _ in read_interleaved(path) for part in parts if isinstance(part, Named))
+
+
+def _unlisted(folder: Path, media: list[str], captioned: set[str], listed: dict[str, bool], key: str) -> list[str]:
     """Those that are pairs of their own. Where a listing chose among a folder's files, that takes a caption."""
     if not listed:
         return media
@@ -71,7 +74,7 @@ def _unlisted(folder: Path, media: list[str], captioned: set[str], listed: dict[
             "%s: left out %d of the files in %s, such as %s, as they have no caption and no line names them.",
             *(key, len(strays), folder, strays[0]),
         )
-    return [name for name in media if name in captioned and listed.get(name) is not Format.METADATA]
+    return [name for name in media if name in captioned and not listed.get(name)]
 
 
 def _units(folder: Path, wanted: list[str], glob: str) -> list[Path]:

@@ -2,7 +2,7 @@
 
 import fnmatch
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -26,16 +26,30 @@ class Record:
     """Its place, for messages."""
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    """The records, at least one, of what `find_files` returned in one of RECORD_FORMATS. No media file is opened."""
+_Draft = Callable[[], Record]
+"""Makes one record, so that a flaw in it need not end the reading of the others."""
+
+
+def read_records(path: Path, complain: Callable[[UserError], None] | None = None) -> Iterator[Record]:
+    """The records of what `find_files` returned in one of RECORD_FORMATS. No media file is opened.
+
+    A record with a bad caption or a missing file is an error, or is left out and told to `complain` if that is given.
+    """
     readers = {Format.TAR: _tar, Format.METADATA: _metadata, Format.INTERLEAVED: _interleaved, Format.MEDIA: _folder}
     format, empty = format_of(path), True
     if format not in readers:
         raise ValueError(f"{path} is not in a format of records.")
     with reading(path):
-        for record in readers[format](path):
+        for draft in readers[format](path):
             empty = False
-            yield record
+            try:
+                record = draft()
+            except UserError as error:
+                if complain is None:
+                    raise
+                complain(error)
+            else:
+                yield record
     if empty:
         raise UserError(f"{path} is empty: it holds no image, video or sound in a known format. Fill it or remove it.")
 
@@ -58,21 +72,30 @@ def _pair(file: MediaFile, caption: Caption, where: str | None = None) -> Record
     return Record((file, caption.text) if caption.text else (file,), True, caption.speaker, where or str(file))
 
 
-def _tar(path: Path) -> Iterator[Record]:
-    return (_pair(file, caption) for file, caption in read_tar(path))
+def _tar(path: Path) -> Iterator[_Draft]:
+    def record(file: MediaFile, read_caption: Callable[[], Caption]) -> Record:
+        return _pair(file, read_caption())
+
+    return (partial(record, *member) for member in read_tar(path))
 
 
-def _metadata(path: Path) -> Iterator[Record]:
+def _metadata(path: Path) -> Iterator[_Draft]:
     locate = partial(_locate, path.parent, _homes(path))
-    return (_pair(locate(named, where), caption, where) for where, named, caption in read_metadata(path))
+
+    def record(where: str, named: Named, caption: Caption) -> Record:
+        return _pair(locate(named, where), caption, where)
+
+    return (partial(record, *line) for line in read_metadata(path))
 
 
-def _interleaved(path: Path) -> Iterator[Record]:
+def _interleaved(path: Path) -> Iterator[_Draft]:
     locate = partial(_locate, path.parent, _homes(path))
-    for where, parts, speaker in read_interleaved(path):
-        yield Record(
-            tuple(part if isinstance(part, str) else locate(part, where) for part in parts), False, speaker, where
-        )
+
+    def record(where: str, parts: list[str | Named], speaker: str | None) -> Record:
+        located = tuple(part if isinstance(part, str) else locate(part, where) for part in parts)
+        return Record(located, False, speaker, where)
+
+    return (partial(record, *line) for line in read_interleaved(path))
 
 
 def _homes(listing: Path) -> tuple[str, ...]:
@@ -89,15 +112,18 @@ def _locate(folder: Path, homes: tuple[str, ...], named: Named, where: str) -> M
     return MediaFile(path)
 
 
-def _folder(path: Path) -> Iterator[Record]:
+def _folder(path: Path) -> Iterator[_Draft]:
     folder, media, captions, metadata = _list_folder(path)
     listed = {named.path: caption for file in metadata for _, named, caption in read_metadata(file)}
 
     def load(name: str, most: int) -> tuple[str, bytes]:
-        with (folder / name).open("rb") as file:
+        with reading(folder / name), (folder / name).open("rb") as file:
             return file.name, file.read(min(most, os.fstat(file.fileno()).st_size))
 
-    return (_pair(MediaFile(folder / name), listed.get(name) or captions.read(name, load)) for name in media)
+    def record(name: str) -> Record:
+        return _pair(MediaFile(folder / name), listed.get(name) or captions.read(name, load))
+
+    return (partial(record, name) for name in media)
 
 
 def _list_folder(path: Path) -> tuple[Path, list[str], CaptionFiles, list[Path]]:

@@ -4,7 +4,8 @@ import logging
 import os
 import posixpath
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -19,8 +20,8 @@ UNPACK = "Media are read in place, so unpack it, to a plain .tar (with gunzip, s
 _COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
 
 
-def read_tar(path: Path) -> Iterator[tuple[MediaFile, Caption]]:
-    """The media in the tar's order. Their captions may lie anywhere in it, as `tar` of a folder leaves them."""
+def read_tar(path: Path) -> Iterator[tuple[MediaFile, Callable[[], Caption]]]:
+    """The media in the tar's order, each with what reads its caption. That may lie anywhere, as `tar` leaves it."""
     with path.open("rb") as file:
         members = _members(path, file)
         captions = CaptionFiles(members, shard=True)
@@ -41,7 +42,7 @@ def read_tar(path: Path) -> Iterator[tuple[MediaFile, Caption]]:
                 "%s: left out %d that are neither media nor their captions, such as %s.", path, len(unused), first
             )
         for name in media:
-            yield members[name], captions.read(name, load)
+            yield members[name], partial(captions.read, name, load)
 
 
 def _members(path: Path, file: BinaryIO) -> dict[str, MediaFile]:

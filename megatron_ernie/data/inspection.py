@@ -1,0 +1,95 @@
+"""What is really in data files, found by reading and decoding all of them as training would."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatron_ernie.data import builtin
+from megatron_ernie.data.cache import cache_folder
+from megatron_ernie.data.files import RECORD_FORMATS, Format, format_of, list_files
+from megatron_ernie.data.megatron import MegatronPair
+from megatron_ernie.data.readers import read_documents
+from megatron_ernie.data.records import read_records
+from megatron_ernie.data.tasks import holds_tasks, read_tasks
+from megatron_ernie.errors import UserError
+from megatron_ernie.media.file import MediaFile
+from megatron_ernie.media.pixels import read_shots
+from megatron_ernie.media.probe import probe
+from megatron_ernie.media.sound import stream_sound
+from megatron_ernie.media.view import View
+from megatron_ernie.sequence.shapes import SAMPLE_RATE
+
+Finding = dict[str, Any]
+Complain = Callable[[UserError], None]
+
+_SIDE = 128
+"""A picture's mean is taken at this size, at most."""
+
+
+def inspect_files(pattern: str, text_key: str, complain: Complain) -> Iterator[Finding]:
+    """One finding for each usable file that `pattern` names. `complain` hears of every flaw."""
+    with _carrying_on(complain):
+        is_builtin = pattern in builtin.NAMES
+        for path in (
+            builtin.builtin_files(pattern, cache_folder(None), text_key) if is_builtin else list_files(pattern, "PATH")
+        ):
+            with _carrying_on(complain):
+                yield from _inspect(path, text_key, complain)
+
+
+def _inspect(path: Path, text_key: str, complain: Complain) -> Iterator[Finding]:
+    format = format_of(path)
+    assert format is not None
+    if format is Format.MEDIA:
+        for record in read_records(path, complain):
+            file, *caption = record.parts
+            assert isinstance(file, MediaFile)
+            with _carrying_on(complain):
+                finding = {"path": str(file), "documents": 1} | decode_whole(file)
+                yield finding | {"caption": next(iter(caption), None), "speaker": record.speaker}
+        return
+    if format in RECORD_FORMATS:
+        counts = _count_records(path, complain)
+    elif format is Format.MEGATRON:
+        counts = {"documents": sum(len(starts) for starts, _ in MegatronPair(path).documents())}
+    else:
+        documents = read_tasks(path) if holds_tasks(path, text_key) else read_documents(path, text_key)
+        counts = {"documents": sum(1 for _ in documents)}
+    yield {"path": str(path), "format": format.value} | counts
+
+
+def _count_records(path: Path, complain: Complain) -> dict[str, int]:
+    """The records that can be used, and the media in them."""
+    counts = dict.fromkeys(("documents", "image", "video", "audio", "uncaptioned"), 0)
+    for record in read_records(path, complain):
+        with _carrying_on(complain):
+            modalities = [decode_whole(part)["format"] for part in record.parts if isinstance(part, MediaFile)]
+            for name in "documents", *modalities:
+                counts[name] += 1
+            counts["uncaptioned"] += record.paired and len(record.parts) == 1
+    return counts
+
+
+def decode_whole(file: MediaFile) -> Finding:
+    """The mean is that of all red, green and blue values, or of the samples' magnitudes."""
+    header = probe(file)
+    finding: Finding = {"format": header.modality, "width": None, "height": None, "frames": None}
+    if header.modality == "audio":
+        total, samples = np.sum([(np.abs(chunk).sum(), len(chunk)) for chunk in stream_sound(file, header)], axis=0)
+        return finding | {"seconds": round(samples / SAMPLE_RATE, 4), "mean": round(total / samples, 4)}
+    size = min(header.width, _SIDE), min(header.height, _SIDE)
+    view = View((0, 0, 1, 1), size, min(1, 2 * max(size[0] / header.width, size[1] / header.height)))
+    means = [np.asarray(shot.render()).mean() / 255 for shot in read_shots(file, header, view)]
+    finding |= {"width": header.width, "height": header.height, "frames": len(means)}
+    return finding | {"seconds": round(header.seconds, 4), "mean": round(float(np.mean(means)), 4)}
+
+
+@contextmanager
+def _carrying_on(complain: Complain) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        complain(error)
