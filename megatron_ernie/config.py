@@ -115,7 +115,7 @@ def _suggestion(location: Sequence[str | int], kind: type[Settings]) -> str:
     prefix, name = "".join(f"{part}." for part in location[:-1] if isinstance(part, str)), str(location[-1])
     known = list(_keys(kind))
     siblings = [key for key in known if key.startswith(prefix) and "." not in key.removeprefix(prefix)]
-    elsewhere = [key for key in known if key.rpartition(".")[2] == name]
+    elsewhere = sorted((key for key in known if key.rpartition(".")[2] == name), key=lambda key: key.count("."))
     close = difflib.get_close_matches(name, [key.removeprefix(prefix) for key in siblings], n=1, cutoff=0.7)
     if prefix + name in known:
         return "In a file, write each section as its own indented block."
