@@ -8,10 +8,10 @@ import torch
 
 from megatron_ernie.errors import UserError
 from megatron_ernie.sequence.shapes import HOP, AudioShape, audio_frames
-from megatron_ernie.tokenizers.audio.layers import SPECTRA_PER_FRAME, SoundEncoder, SpectrumDecoder
+from megatron_ernie.tokenizers.audio.layers import SPECTRA_PER_FRAME, SPECTRUM_HOP, SoundEncoder, SpectrumDecoder
 from megatron_ernie.tokenizers.audio.quantiser import ResidualQuantiser
-from megatron_ernie.tokenizers.audio.settings import AudioCodecSettings
-from megatron_ernie.tokenizers.audio.spectra import OVERLAP, refine_phases, synthesise
+from megatron_ernie.tokenizers.audio.settings import AudioArchitecture
+from megatron_ernie.tokenizers.audio.spectra import OVERLAP, analyse, magnitude, refine_phases, synthesise
 from megatron_ernie.tokenizers.encoder import Encoder
 from megatron_ernie.tokenizers.network import Network
 
@@ -41,12 +41,14 @@ def _chunks(frames: int, reach: int) -> Iterator[Chunk]:
         yield Chunk(slice(start, stop), slice(max(0, start - reach), min(stop + reach, frames)))
 
 
-class AudioCodec(Network[AudioCodecSettings], Encoder):
+class AudioCodec(Network[AudioArchitecture], Encoder):
     kind = "audio-codec"
-    settings_class = AudioCodecSettings
+    settings_class = AudioArchitecture
 
-    def __init__(self, settings: AudioCodecSettings) -> None:
-        super().__init__(settings)
+    def __init__(self, settings: AudioArchitecture) -> None:
+        super().__init__(
+            AudioArchitecture(**{name: getattr(settings, name) for name in AudioArchitecture.model_fields})
+        )
         self.shape = AudioShape(levels=settings.levels, codebook_size=settings.codebook_size)
         self.encoder = SoundEncoder(settings.width, settings.layers)
         self.quantiser = ResidualQuantiser(settings.width, settings.levels, settings.codebook_size, settings.code_width)
@@ -85,7 +87,8 @@ class AudioCodec(Network[AudioCodecSettings], Encoder):
             row[start * HOP :][: len(samples)] = samples
         if not np.isfinite(row).all():
             raise UserError("the sound has samples that are not finite numbers. Save it again as 16-bit audio.")
-        latent = self.encoder(*(torch.from_numpy(array)[None].to(self.device) for array in (row, present)))
+        joined, mask = (torch.from_numpy(array)[None].to(self.device) for array in (row, present))
+        latent = self.encoder(magnitude(analyse(joined, SPECTRUM_HOP)), mask)
         found = self.quantiser(latent[0]).codes.cpu().numpy()
         for start, (_, codes, chunk) in zip(starts, work, strict=False):
             codes[chunk.kept] = found[start:][chunk.inner]

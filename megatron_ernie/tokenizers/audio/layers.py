@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ernie.sequence.shapes import HOP
-from megatron_ernie.tokenizers.audio.spectra import analyse, log_mel, magnitude
+from megatron_ernie.tokenizers.audio.spectra import log_mel
 
 SPECTRA_PER_FRAME = 8
 SPECTRUM_HOP = HOP // SPECTRA_PER_FRAME
@@ -59,10 +59,10 @@ class SoundEncoder(nn.Module):
         self.reach = layers + 1
         """How many frames to either side a frame's result depends on. The windows overhang into one."""
 
-    def forward(self, sound: Tensor, present: Tensor) -> Tensor:
-        """[batch, frames, width] from [batch, frames x HOP]."""
-        mel = (log_mel(magnitude(analyse(sound, SPECTRUM_HOP)), MEL_BANDS) - TYPICAL_LOUDNESS) / LOUDNESS_SPREAD
-        return self.blocks(self.embed(mel.reshape(len(sound), -1, self.embed.in_features)), present)
+    def forward(self, magnitudes: Tensor, present: Tensor) -> Tensor:
+        """[batch, frames, width] from [batch, frames x SPECTRA_PER_FRAME, FREQUENCIES]."""
+        mel = (log_mel(magnitudes, MEL_BANDS) - TYPICAL_LOUDNESS) / LOUDNESS_SPREAD
+        return self.blocks(self.embed(mel.reshape(len(mel), -1, self.embed.in_features)), present)
 
 
 class SpectrumDecoder(nn.Module):
