@@ -13,11 +13,10 @@ from megatron_ernie.tokenizers.audio.quantiser import Quantised
 from megatron_ernie.tokenizers.audio.settings import AudioCodecSettings
 from megatron_ernie.tokenizers.audio.spectra import (
     FLOOR,
-    analyse,
     log_mel,
     loudness,
-    magnitude,
     refine_phases,
+    spectrogram,
     synthesise,
 )
 from megatron_ernie.training.audio_crops import Crop
@@ -67,7 +66,7 @@ class CodecTraining(nn.Module):
         """Each crop's losses. This also moves the codebooks."""
         settings, codec, crops = self.settings, self.codec, [item.data for item in step.items]
         sound, present = _stack(step)
-        real = magnitude(analyse(sound, SPECTRUM_HOP))
+        real = spectrogram(sound, SPECTRUM_HOP)
         quantised = codec.quantiser(codec.encoder(real, present))
         kept = step.stack(self._kept_levels(item) for item in step.items)
         latent = (codec.quantiser.spread(quantised.entries) * kept[:, None, :, None]).sum(-2)
@@ -122,7 +121,7 @@ class Validation:
 
     def __call__(self, step: Step[Crop]) -> Iterator[dict[str, Tensor]]:
         codec, (sound, present) = self.codec, _stack(step)
-        quantised = codec.quantiser(codec.encoder(magnitude(analyse(sound, SPECTRUM_HOP)), present))
+        quantised = codec.quantiser(codec.encoder(spectrogram(sound, SPECTRUM_HOP), present))
         target = resolve(sound)
         for level, latent in enumerate(codec.quantiser.spread(quantised.entries).cumsum(-2).unbind(-2), 1):
             made = synthesise(refine_phases(*codec.decoder(latent, present), codec.settings.phase_iterations))

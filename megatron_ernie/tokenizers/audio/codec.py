@@ -11,7 +11,7 @@ from megatron_ernie.sequence.shapes import HOP, AudioShape, audio_frames
 from megatron_ernie.tokenizers.audio.layers import SPECTRA_PER_FRAME, SPECTRUM_HOP, SoundEncoder, SpectrumDecoder
 from megatron_ernie.tokenizers.audio.quantiser import ResidualQuantiser
 from megatron_ernie.tokenizers.audio.settings import AudioArchitecture
-from megatron_ernie.tokenizers.audio.spectra import OVERLAP, analyse, magnitude, refine_phases, synthesise
+from megatron_ernie.tokenizers.audio.spectra import OVERLAP, refine_phases, spectrogram, synthesise
 from megatron_ernie.tokenizers.encoder import Encoder
 from megatron_ernie.tokenizers.network import Network
 
@@ -88,7 +88,7 @@ class AudioCodec(Network[AudioArchitecture], Encoder):
         if not np.isfinite(row).all():
             raise UserError("the sound has samples that are not finite numbers. Save it again as 16-bit audio.")
         joined, mask = (torch.from_numpy(array)[None].to(self.device) for array in (row, present))
-        latent = self.encoder(magnitude(analyse(joined, SPECTRUM_HOP)), mask)
+        latent = self.encoder(spectrogram(joined, SPECTRUM_HOP), mask)
         found = self.quantiser(latent[0]).codes.cpu().numpy()
         for start, (_, codes, chunk) in zip(starts, work, strict=False):
             codes[chunk.kept] = found[start:][chunk.inner]

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from megatron_ernie.sequence.shapes import HOP
 from megatron_ernie.tokenizers.audio.layers import LOUDNESS_SPREAD, TYPICAL_LOUDNESS, Stack
-from megatron_ernie.tokenizers.audio.spectra import analyse, log_mel, loudness, magnitude
+from megatron_ernie.tokenizers.audio.spectra import log_mel, loudness, spectrogram
 
 RESOLUTIONS = {32: 16, 128: 64, 320: 128}
 """Mel bands by hop. The windows last 8, 32 and 80 ms."""
@@ -18,7 +18,7 @@ FEATURE_WEIGHT = 2.0
 
 def resolve(sound: Tensor) -> list[Tensor]:
     """The magnitudes of [batch, samples] at each resolution."""
-    return [magnitude(analyse(sound, hop)) for hop in RESOLUTIONS]
+    return [spectrogram(sound, hop) for hop in RESOLUTIONS]
 
 
 def frame_mean(values: Tensor, present: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ Spectrum i is centred on the middle of hop i, so that a sound of n hops has n sp
 
 import math
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -43,13 +44,37 @@ def refine_phases(magnitudes: Tensor, phases: Tensor, iterations: int) -> Tensor
     for _ in range(iterations):
         possible = analyse(synthesise(spectra), (spectra.shape[-1] - 1) // 2)
         ahead = possible - MOMENTUM / (1 + MOMENTUM) * previous
-        spectra, previous = ahead * (magnitudes / magnitude(ahead)), possible
+        spectra, previous = ahead * (magnitudes / _magnitude(ahead)), possible
     return spectra
 
 
-def magnitude(spectra: Tensor) -> Tensor:
-    """Unlike `abs`, this has a gradient at zero, and it is several times faster on a CPU."""
-    return (spectra.real.square() + spectra.imag.square() + (FLOOR / 100) ** 2).sqrt()
+def spectrogram(sound: Tensor, hop: int) -> Tensor:
+    """The magnitudes of what `analyse` gives."""
+    return _Magnitudes.apply(sound, hop)
+
+
+def _magnitude(spectra: Tensor) -> Tensor:
+    """Unlike `abs`, this is never zero, and it is several times faster on a CPU."""
+    return spectra.real.square().addcmul_(spectra.imag, spectra.imag).add_((FLOOR / 100) ** 2).sqrt_()
+
+
+class _Magnitudes(torch.autograd.Function):
+    """Autograd would go back through a complex transform of twice the size, which doubles a step's time on a CPU."""
+
+    @staticmethod
+    def forward(context: Any, sound: Tensor, hop: int) -> Tensor:
+        spectra = analyse(sound, hop)
+        magnitudes = _magnitude(spectra)
+        context.save_for_backward(spectra, magnitudes)
+        return magnitudes
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        spectra, magnitudes = context.saved_tensors
+        hop, scale = (spectra.shape[-1] - 1) // 2, gradient / magnitudes
+        scale[..., 1:-1] /= 2  # The inverse transform counts these frequencies twice.
+        windows = torch.fft.irfft(spectra * scale, norm="forward")
+        return _overlap_add(windows * _window(hop, windows.dtype, windows.device)), None
 
 
 def loudness(magnitudes: Tensor) -> Tensor:
