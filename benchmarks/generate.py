@@ -29,6 +29,7 @@ from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.sharding import Placement
 from megatron_ernie.parallel.world import World
 from megatron_ernie.tokenizers.bpe import FIRST_MERGE, BpeTokenizer
+from megatron_ernie.tokenizers.bundle import Tokenizers
 from megatron_ernie.training.run import train
 from megatron_ernie.training.settings import Config
 
@@ -84,7 +85,8 @@ def _untrained(precision: str, device: torch.device) -> Model:
     for weight in backbone.parameters():
         weight.normal_(*((0, 0.02) if weight.ndim > 1 else (1, 0)), generator=generator)
     pairs = itertools.islice(itertools.product(range(256), range(256)), vocab_size - FIRST_MERGE)
-    stored = StoredModel(Path(), config.model, vocab_size, BpeTokenizer(list(pairs)), 512, weights=cast(Any, None))
+    tokenizers = Tokenizers(BpeTokenizer(list(pairs)))
+    stored = StoredModel(Path(), config.model, vocab_size, tokenizers, 512, weights=cast(Any, None))
     return Model(backbone, stored, mesh, Limits(), cuda_graphs=True)
 
 

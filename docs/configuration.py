@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Iterator
+from typing import get_args
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
@@ -26,16 +27,20 @@ def rows(settings: type[BaseModel], prefix: str) -> Iterator[str]:
     for name, field in settings.model_fields.items():
         if inspect.isclass(field.annotation) and issubclass(field.annotation, BaseModel):
             yield from rows(field.annotation, f"{prefix}{name}.")
-        else:
+        elif not field.exclude:
             yield f"| `{prefix}{name}` | {default(field)} | {' '.join((field.description or '').split())} |"
 
 
 def page() -> str:
     parts = [INTRODUCTION]
     for name, field in Config.model_fields.items():
-        assert field.annotation is not None
-        table = ["| key | default | meaning |", "| --- | --- | --- |", *rows(field.annotation, f"{name}.")]
-        parts += [f"## {name}", field.annotation.__doc__ or "", "\n".join(table)]
+        section, *is_list = get_args(field.annotation) or [field.annotation]
+        table = [
+            "| key | default | meaning |",
+            "| --- | --- | --- |",
+            *rows(section, name + (".N." if is_list else ".")),
+        ]
+        parts += [f"## {name}", section.__doc__ or "", "\n".join(table)]
     return "\n\n".join(filter(None, parts))
 
 

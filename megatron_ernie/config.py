@@ -20,7 +20,7 @@ MAX_BYTES = 2**24
 def read_config(kind: type[S], path: Path, overrides: Sequence[str] = ()) -> S:
     values = _read_file(path)
     for override in overrides:
-        _apply(override, values)
+        values = _apply(override, values)
     try:
         return kind.model_validate(values)
     except ValidationError as error:
@@ -79,20 +79,30 @@ def _parse(content: bytes | str, origin: str) -> Any:
         raise UserError(f"{origin} is nested too deeply to be a config.") from error
 
 
-def _apply(override: str, values: dict[str, Any]) -> None:
+def _apply(override: str, values: dict[str, Any]) -> dict[str, Any]:
     key, equals, text = override.partition("=")
-    *sections, name = parts = key.strip().split(".")
+    parts = key.strip().split(".")
     if not equals or not all(parts):
         raise UserError(f"the override {override} is not of the form key=value, such as train.steps=100.")
-    for depth, section in enumerate(sections):
-        inner = {} if values.get(section) is None else values[section]
-        if not isinstance(inner, dict):
-            whole = ".".join(sections[: depth + 1])
-            raise UserError(f"{key} cannot be set, as {whole} is {inner} and has no keys. Override {whole} as a whole.")
-        values[section] = values = dict(inner)  # A copy, as YAML anchors may share a section.
     # Only these go through YAML, so that a path or a glob may hold any of * # : as it is.
     is_yaml = text in ("", "null") or text.startswith(("[", "{", '"', "'"))
-    values[name] = _parse(text, f"the override {override}") if is_yaml else text
+    value = _parse(text, f"the override {override}") if is_yaml else text
+
+    def changed(inner: Any, depth: int) -> Any:
+        """A copy, as YAML anchors may share a section. A number, from 0, names an entry of a list."""
+        if depth == len(parts):
+            return value
+        if inner is None or isinstance(inner, dict):
+            return {**(inner or {}), parts[depth]: changed((inner or {}).get(parts[depth]), depth + 1)}
+        if isinstance(inner, list) and parts[depth] in map(str, range(len(inner))):
+            return [changed(each, depth + 1) if str(n) == parts[depth] else each for n, each in enumerate(inner)]
+        whole = ".".join(parts[:depth])
+        state = (
+            f"is a list of {len(inner)}, numbered from 0" if isinstance(inner, list) else f"is {inner} and has no keys"
+        )
+        raise UserError(f"{key} cannot be set, as {whole} {state}. Override {whole} as a whole.")
+
+    return changed(values, 0)
 
 
 def _explain(error: ErrorDetails, kind: type[Settings], path: Path) -> str:

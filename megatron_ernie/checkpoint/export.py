@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from megatron_ernie.checkpoint import transformers_config
-from megatron_ernie.checkpoint.manifest import TOKENIZER
+from megatron_ernie.checkpoint.manifest import TOKENIZER, TOKENIZERS, is_whole
 from megatron_ernie.checkpoint.names import parts_of, tensor_shapes
 from megatron_ernie.checkpoint.shards import Entry, write_shards
 from megatron_ernie.checkpoint.stored import DESCRIPTION, Description, StoredModel
-from megatron_ernie.checkpoint.weights import CheckpointWeights
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import sync, write_json
 from megatron_ernie.model.settings import ModelSettings
@@ -32,8 +31,14 @@ def export_ernie(model: StoredModel, out: Path, report: Report = lambda *_: None
     """Write our own format, which changes no bit of the model. Returns what it leaves out."""
     with _new_folder(out) as folder:
         _write_weights(model, model.settings, folder, report)
-        model.tokenizer.save(folder / TOKENIZER)
-        about = Description(model=model.settings, vocab_size=model.vocab_size, max_length=model.max_length)
+        model.tokenizers.save(folder / TOKENIZERS)
+        about = Description(
+            model=model.settings,
+            vocab_size=model.vocab_size,
+            max_length=model.max_length,
+            vision_level=model.vision_level,
+            expert_use=model.expert_use,
+        )
         write_json(folder / DESCRIPTION, about.model_dump(mode="json"))
     return _training_state(model)
 
@@ -41,7 +46,10 @@ def export_ernie(model: StoredModel, out: Path, report: Report = lambda *_: None
 def export_huggingface(model: StoredModel, out: Path, report: Report = lambda *_: None) -> list[str]:
     """Write what transformers opens as `Ernie4_5_MoeForCausalLM`. Returns what it leaves out."""
     left_out, depth, tokenizer = _training_state(model), model.settings.mtp_depth, model.tokenizer
-    settings = model.settings.model_copy(update={"mtp_depth": min(depth, 1)})
+    settings = model.settings.model_copy(update={"mtp_depth": min(depth, 1), "vision": None, "audio": None})
+    left_out += [
+        f"the {kind} weights and tokenizer: transformers' model is for text" for kind in model.tokenizers.media()
+    ]
     if depth > 1:
         left_out.append(f"MTP depths after the first ({depth - 1} of {depth}): transformers takes only one")
     with _new_folder(out) as folder:
@@ -121,4 +129,4 @@ def _write_weights(model: StoredModel, settings: ModelSettings, folder: Path, re
 
 
 def _training_state(model: StoredModel) -> list[str]:
-    return ["the optimizer's state and the position in the data"] * isinstance(model.weights, CheckpointWeights)
+    return ["the optimizer's state and the position in the data"] * is_whole(model.folder)

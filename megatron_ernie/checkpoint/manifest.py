@@ -12,8 +12,9 @@ from megatron_ernie.model.settings import ModelSettings
 
 VERSION = 1
 FILE_NAME = "checkpoint.json"
-TOKENIZER = Path("tokenizers", "text")
-"""Where a checkpoint, like a run folder, keeps its text tokenizer."""
+TOKENIZERS = Path("tokenizers")
+"""Where a checkpoint, like a run folder, keeps its tokenizers."""
+TOKENIZER = TOKENIZERS / "text"
 
 
 class Position(BaseModel, frozen=True):
@@ -21,8 +22,12 @@ class Position(BaseModel, frozen=True):
 
     step: int = 0
     samples: int = 0
-    """Sequences taken from the stream."""
+    """Sequences taken from the stream of the last step's stage."""
     tokens: int = 0
+    vision_level: float = 0
+    """How far it is in the series of vision tokenizers."""
+    running_losses: dict[str, float] = {}
+    """Of the loss balance."""
 
 
 class Manifest(BaseModel, frozen=True):
@@ -37,6 +42,8 @@ class Manifest(BaseModel, frozen=True):
     """The longest sequences that these weights were ever trained on."""
     frozen: tuple[str, ...] = ()
     """Patterns of the weights that have no optimizer state."""
+    expert_use: list[list[float]] = []
+    """[MoE layers, experts]: a running mean of each expert's tokens."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:

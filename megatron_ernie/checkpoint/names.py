@@ -22,6 +22,8 @@ _OUTSIDE_BLOCKS = {
     "mtp.#.hidden_norm.gain": "model.mtp_hidden_norm.#.weight",
     "mtp.#.projection": "model.mtp_linear_proj.#.weight",
 }
+_MEDIA = ("inputs.", "bit_heads.", "code_heads.")
+"""They have none of these, so ours keep their names."""
 _BLOCKS = {"layers.#.": "model.layers.#.", "mtp.#.block.": "model.mtp_block.#."}
 _INSIDE_BLOCKS = {
     "attention_norm.gain": "input_layernorm.weight",
@@ -74,6 +76,8 @@ class Part:
 
 def parts_of(name: str, shape: Index, table: dict[str, list[str]] = ON_DISK) -> list[Part]:
     """Their tensors that make up our tensor `name`."""
+    if name.startswith(_MEDIA):
+        return [Part(f"model.{name}", shape, (0,) * len(shape), shape)]
     number = "".join(re.findall(r"\d+", name))
     names = [theirs.replace("#", number) for theirs in table[re.sub(r"\d+", "#", name)]]
     if "{expert}" in names[0]:

@@ -13,13 +13,13 @@ from typing import Self
 import numpy as np
 
 from megatron_ernie.checkpoint.boxes import copy_to_host, global_metadata, local_plan, write_boxes, write_metadata
-from megatron_ernie.checkpoint.manifest import TOKENIZER, Manifest, folder_for_step, is_whole, step_folders
+from megatron_ernie.checkpoint.manifest import TOKENIZERS, Manifest, folder_for_step, is_whole, step_folders
 from megatron_ernie.checkpoint.settings import CheckpointSettings
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import sync
 from megatron_ernie.parallel.sharding import Box
 from megatron_ernie.parallel.world import World
-from megatron_ernie.tokenizers.text import TextTokenizer
+from megatron_ernie.tokenizers.bundle import Tokenizers
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Saver:
 
     root: Path
     boxes: Sequence[Box]
-    tokenizer: TextTokenizer
+    tokenizers: Tokenizers
     world: World
     settings: CheckpointSettings
     on_saved: Callable[[], None]
@@ -98,8 +98,8 @@ class Saver:
                 self._prune()
 
     def _commit(self, manifest: Manifest, folder: Path) -> None:
-        self.tokenizer.save(self.draft / TOKENIZER)
-        sync(*(self.draft / TOKENIZER).iterdir(), self.draft / TOKENIZER)
+        self.tokenizers.save(self.draft / TOKENIZERS)
+        sync(*(self.draft / TOKENIZERS).rglob("*"), self.draft / TOKENIZERS)
         manifest.write(self.draft)
         if folder.exists():  # It has lost its manifest, or the run would have gone on from it.
             folder.rename(self.root / f"damaged-{folder.name}-{int(time.time())}")

@@ -1,22 +1,23 @@
 """A model on disk, wherever it came from: a run, one of its checkpoints, an export or an import."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from megatron_ernie.checkpoint import huggingface, transformers_config
-from megatron_ernie.checkpoint.manifest import TOKENIZER, Manifest, is_whole, newest_checkpoint
+from megatron_ernie.checkpoint.manifest import TOKENIZER, TOKENIZERS, Manifest, is_whole, newest_checkpoint
 from megatron_ernie.checkpoint.names import tensor_shapes
 from megatron_ernie.checkpoint.shards import Shards
-from megatron_ernie.checkpoint.weights import CheckpointWeights, ShardedWeights
+from megatron_ernie.checkpoint.weights import CheckpointWeights, ShardedWeights, Weights
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import read_json
 from megatron_ernie.model.settings import ModelSettings
 from megatron_ernie.parallel.sharding import Box, Index
-from megatron_ernie.tokenizers.text import TextTokenizer, load_text_tokenizer
+from megatron_ernie.tokenizers.bundle import Tokenizers, open_tokenizers
+from megatron_ernie.tokenizers.text import TextTokenizer
 
 VERSION = 1
 DESCRIPTION = "ernie.json"
@@ -29,6 +30,8 @@ class Description(BaseModel, frozen=True, extra="forbid"):
     model: ModelSettings
     vocab_size: PositiveInt
     max_length: PositiveInt
+    vision_level: NonNegativeInt = 0
+    expert_use: list[list[float]] = []
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,14 @@ class StoredModel:
     settings: ModelSettings
     vocab_size: int
     """The rows of the embedding, which may be more than the tokenizer has ids."""
-    tokenizer: TextTokenizer
+    tokenizers: Tokenizers
     max_length: int
     """The length that it was trained at."""
-    weights: CheckpointWeights | ShardedWeights
+    weights: Weights
+    vision_level: int = 0
+    """The tokenizer of the vision series that it generates with."""
+    expert_use: list[list[float]] = field(default_factory=list)
+    """[MoE layers, experts]: how much its training used each. It is empty for an import."""
 
     def __post_init__(self) -> None:
         if self.tokenizer.vocab_size > self.vocab_size:
@@ -50,6 +57,14 @@ class StoredModel:
                 f"the tokenizer of {self.folder} has {self.tokenizer.vocab_size:,} ids, and its model only "
                 f"vocab_size={self.vocab_size:,}. Give it the tokenizer that it was trained with."
             )
+        for kind, shape in (("vision", self.settings.vision), ("audio", self.settings.audio)):
+            tokenizer = getattr(self.tokenizers, kind)
+            if shape != (tokenizer and tokenizer.shape):
+                raise UserError(f"the model {self.folder} lacks its own {kind} tokenizer. Copy the whole folder again.")
+
+    @property
+    def tokenizer(self) -> TextTokenizer:
+        return self.tokenizers.text
 
     @property
     def end_ids(self) -> tuple[int, ...]:
@@ -86,7 +101,10 @@ def open_model(path: str | Path) -> StoredModel:
 
 def _open_checkpoint(folder: Path) -> StoredModel:
     manifest, weights = Manifest.read(folder), CheckpointWeights(folder)
-    return StoredModel(folder, manifest.model, manifest.vocab_size, _tokenizer(folder), manifest.max_length, weights)
+    history = round(manifest.position.vision_level), manifest.expert_use
+    return StoredModel(
+        folder, manifest.model, manifest.vocab_size, _tokenizers(folder), manifest.max_length, weights, *history
+    )
 
 
 def _open_export(folder: Path) -> StoredModel:
@@ -99,16 +117,17 @@ def _open_export(folder: Path) -> StoredModel:
         key = ".".join(map(str, error.errors()[0]["loc"]))
         raise UserError(f"{folder / DESCRIPTION} is damaged at {key}. Export or import the model again.") from error
     weights = ShardedWeights(Shards(folder), about.model, about.vocab_size)
-    return StoredModel(folder, about.model, about.vocab_size, _tokenizer(folder), about.max_length, weights)
+    history = about.vision_level, about.expert_use
+    return StoredModel(folder, about.model, about.vocab_size, _tokenizers(folder), about.max_length, weights, *history)
 
 
 def _open_huggingface(folder: Path) -> StoredModel:
     found, weights = huggingface.open_weights(folder)
-    tokenizer = huggingface.open_tokenizer(folder)
-    return StoredModel(folder, found.settings, found.vocab_size, tokenizer, found.max_length, weights)
+    tokenizers = Tokenizers(huggingface.open_tokenizer(folder))
+    return StoredModel(folder, found.settings, found.vocab_size, tokenizers, found.max_length, weights)
 
 
-def _tokenizer(folder: Path) -> TextTokenizer:
+def _tokenizers(folder: Path) -> Tokenizers:
     if not (folder / TOKENIZER).is_dir():
         raise UserError(f"the model {folder} lacks its tokenizer, {TOKENIZER}. Copy the whole folder again.")
-    return load_text_tokenizer(folder / TOKENIZER)
+    return open_tokenizers(folder / TOKENIZERS)

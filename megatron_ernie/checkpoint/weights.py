@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +18,12 @@ from megatron_ernie.model.settings import ModelSettings
 from megatron_ernie.parallel.sharding import Box, Index
 
 _REMEDY = "Check that the weights are whole, and belong with the config beside them."
+
+
+class Weights(Protocol):
+    def dtype(self, name: str) -> torch.dtype: ...
+
+    def read(self, boxes: Sequence[Box]) -> None: ...
 
 
 @dataclass(frozen=True)

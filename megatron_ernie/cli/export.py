@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from megatron_ernie.cli.options import ModelPath
+from megatron_ernie.cli.options import Experts, ExpertsPerToken, Layers, ModelPath
 from megatron_ernie.training.progress import Display
 
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="A new folder. It appears only once it is whole.")]
@@ -21,12 +21,16 @@ def export(
     model: ModelPath,
     out: Out,
     format: Annotated[Format, typer.Option(help="Our own, which changes no bit, or transformers'.")] = Format.ERNIE,
+    layers: Layers = None,
+    experts: Experts = None,
+    experts_per_token: ExpertsPerToken = None,
 ) -> None:
-    """Write a model as a self-contained folder of safetensors and JSON."""
+    """Write a model, or a sub-model of it, as a self-contained folder of safetensors and JSON."""
+    from megatron_ernie.checkpoint.cut import cut_model
     from megatron_ernie.checkpoint.export import export_ernie, export_huggingface
     from megatron_ernie.checkpoint.stored import open_model
 
-    stored = open_model(model)
+    stored = cut_model(open_model(model), layers, experts, experts_per_token)
     write = export_huggingface if format is Format.HF else export_ernie
     with Display(silent=False) as display:
         left_out = write(stored, out, display.working)

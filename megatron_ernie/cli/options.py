@@ -14,4 +14,7 @@ ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A run folder, a chec
 Device = Annotated[str, Option(metavar="auto|cpu|cuda")]
 Precision = Annotated[str, Option(metavar="auto|fp32|bf16|fp8", help="auto: fp32 on a CPU, else bf16.")]
 Tp = Annotated[int, Option(metavar="N", help="Tensor parallelism, under torchrun.")]
+Layers = Annotated[int | None, Option(metavar="N", help="Keep only this many layers.")]
+Experts = Annotated[int | None, Option(metavar="N", help="Keep only each layer's N most used experts.")]
+ExpertsPerToken = Annotated[int | None, Option(metavar="N", help="Route each token to only this many experts.")]
 Ep = Annotated[int, Option(metavar="N", help="Expert parallelism, under torchrun.")]

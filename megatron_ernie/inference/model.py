@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_ernie.checkpoint.cut import cut_model
 from megatron_ernie.checkpoint.stored import StoredModel, open_model
 from megatron_ernie.errors import UserError
 from megatron_ernie.inference.engine import Engine
@@ -52,7 +53,7 @@ class Model:
     def __init__(self, backbone: Backbone, stored: StoredModel, mesh: Mesh, limits: Limits, cuda_graphs: bool) -> None:
         self.backbone, self.stored, self.mesh, self.device = backbone, stored, mesh, mesh.device
         self.tokenizer, self.settings, self.max_length = stored.tokenizer, stored.settings, stored.max_length
-        self.limits, self.cuda_graphs = limits, cuda_graphs
+        self.tokenizers, self.limits, self.cuda_graphs = stored.tokenizers, limits, cuda_graphs
         self._ended: dict[int, Generation] = {}
 
     @cached_property
@@ -144,19 +145,23 @@ def load(
     precision: str = "auto",
     tp: int = 1,
     ep: int = 1,
+    layers: int | None = None,
+    experts: int | None = None,
+    experts_per_token: int | None = None,
     cuda_graphs: bool = True,
     **limits: int,
 ) -> Model:
     """Load a run folder, a checkpoint, an export or an import. `limits` are the fields of `Limits`.
 
     The precision `auto` is fp32 on a CPU and bf16 on a GPU. With `tp` or `ep`, call this on every rank of torchrun.
+    `layers`, `experts` and `experts_per_token` cut out a sub-model, and only its weights are read.
     """
     world = _until_exit.enter_context(join_world())
     with world.together():
         for name, value, known in (("device", device, DEVICES), ("precision", precision, PRECISIONS)):
             if value not in known:
                 raise UserError(f"the {name} {value} is unknown. Use one of {', '.join(known)}.")
-        bounds, stored = Limits(**limits), open_model(path)
+        bounds, stored = Limits(**limits), cut_model(open_model(path), layers, experts, experts_per_token)
         layout = _layout(stored.settings, tp, ep, world.size)
         chosen = choose_device(device, "--device")
         precision = "fp32" if (precision, chosen.type) == ("auto", "cpu") else choose_precision(precision, chosen)

@@ -6,12 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megatron_ernie.model.audio import AudioInput, CodeHead
 from megatron_ernie.model.layers import Attention, DenseMLP, Norm
 from megatron_ernie.model.moe import MixtureOfExperts, RoutedExperts, Router
 from megatron_ernie.model.rows import Rows
 from megatron_ernie.model.settings import ModelSettings
+from megatron_ernie.model.terms import text_terms
+from megatron_ernie.model.vision import BitHeads, VisionInput
 from megatron_ernie.parallel.sharding import Placement, Weight, named_weights
 from megatron_ernie.parallel.tensor import embed, score
+from megatron_ernie.sequence.batch import to_device
 
 
 class Block(nn.Module):
@@ -56,38 +60,76 @@ class Backbone(nn.Module):
         if first or (last and at_both_ends):
             copies = mesh.end_copies if at_both_ends else None
             self.embedding = place.split(vocab_size, settings.hidden, dim=0, copies=copies)
-        self.layers = nn.ModuleDict()
+        vision, audio = settings.vision, settings.audio
+        self.inputs, self.layers, self.code_heads = nn.ModuleDict(), nn.ModuleDict(), nn.ModuleDict()
+        if first and vision:
+            self.inputs["vision"] = VisionInput(settings, vision, place)
+        if first and audio:
+            self.inputs["audio"] = AudioInput(settings, audio, place)
         for layers in self.stage_layers[mesh.pp.index :: mesh.pp.size]:
             for layer in layers:
                 number = layer - settings.dense_layers
                 mlp = DenseMLP(settings, place) if number < 0 else MixtureOfExperts(settings, place, number)
                 self.layers[str(layer)] = Block(settings, place, mlp)
+                if audio and (level := layer - settings.layers + audio.levels) >= 0:
+                    self.code_heads[str(level)] = CodeHead(settings, audio, place, level)
         if last:
             self.norm = Norm(settings, place)
             self.head = None if settings.tie_embeddings else place.split(vocab_size, settings.hidden, dim=0)
             self.mtp = nn.ModuleList(NextDepth(settings, place) for _ in range(settings.mtp_depth))
+            self.bit_heads = BitHeads(settings, vision, place) if vision else None
 
     def forward(
         self, rows: Rows, stage: int = 0, hidden: Tensor | None = None, on_grads: Callable[[str], None] | None = None
     ) -> Tensor:
-        """Run a stage on the previous stage's `hidden` [own rows, hidden], or the first stage on the tokens.
+        """Run a stage on the previous stage's `hidden` [own rows, hidden], or the first stage on the inputs.
 
         In backward, `on_grads` is told each layer of `units` as soon as all its gradients are in.
         """
         if hidden is None:
-            hidden = embed(rows.batch.tokens[0], self.tp, self.embedding)
-        for layer in self.stage_layers[stage]:
+            hidden = self.embed(rows)
+        layers = self.stage_layers[stage]
+        kept = layers if rows.subnet.layers is None else self.settings.kept_layers(rows.subnet.layers)
+        for layer in (layer for layer in layers if layer in kept):
             # Autograd runs later nodes first, so a layer is done before the node that made its input.
             if on_grads and not hidden.is_leaf:
                 hidden.register_hook(lambda _, unit=f"layers.{layer}": on_grads(unit))
             hidden = self.layers[str(layer)](hidden, rows)
+            if (level := layer - self.settings.layers + self.settings.audio_levels) >= 0:
+                hidden = self.code_heads[str(level)](hidden, rows)
         return hidden
 
-    def losses(self, hidden: Tensor, rows: Rows) -> Tensor:
-        """From the last stage's output, the cross-entropy [own rows, 1 + MTP depth] of each target."""
+    def embed(self, rows: Rows) -> Tensor:
+        """The input of the first layer, [own rows, hidden]."""
+        hidden = embed(rows.batch.tokens[0], self.tp, self.embedding)
+        for module in self.inputs.values():
+            for numbers, vectors in module(rows):
+                hidden = hidden.index_copy(0, numbers, vectors)
+        if self.inputs and torch.is_grad_enabled():
+            # With the embedding frozen, a rank without media would leave out the collectives of its peers' backward.
+            hidden.requires_grad_()
+        return hidden
+
+    def add_losses(self, hidden: Tensor, rows: Rows) -> None:
+        """From the last stage's output, add the terms of text and vision to `rows.losses`."""
+        weights, scored = rows.own.weights[0], rows.text_rows()
+        if scored is not None:
+            scored = to_device(scored, hidden.device)
+            weights = weights[scored[self.tp.index]]
+        sums = (self.losses(hidden, rows, scored) * weights).sum(0)
+        for term, value in zip(text_terms(self.settings), sums.unbind(), strict=True):
+            rows.add_loss(term, value)
+        if self.bit_heads:
+            self.bit_heads(hidden, rows)
+
+    def losses(self, hidden: Tensor, rows: Rows, scored: Tensor | None = None) -> Tensor:
+        """The cross-entropy [own rows, 1 + MTP depth] of each target, or of those in the `scored` text rows."""
         targets, states = rows.batch.targets[0], [hidden]
         for depth, module in enumerate(self.mtp):
             states.append(module(states[-1], embed(targets[:, depth], self.tp, self.embedding), rows))
+        if scored is not None:
+            states = [state.index_select(0, scored[self.tp.index]) for state in states]
+            targets = targets.unflatten(0, (self.tp.size, -1)).take_along_dim(scored[..., None], 1).flatten(0, 1)
         head = self.output_head
         scores = (score(self.norm(state), targets[:, depth], self.tp, head) for depth, state in enumerate(states))
         return -torch.stack([each.log_probs for each in scores], dim=1)

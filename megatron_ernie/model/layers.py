@@ -11,11 +11,11 @@ from megatron_ernie.parallel.tensor import column_linear, row_linear
 
 
 class Norm(nn.Module):
-    def __init__(self, settings: ModelSettings, place: Placement) -> None:
+    def __init__(self, settings: ModelSettings, place: Placement, width: int | None = None) -> None:
         super().__init__()
         self.eps = settings.norm_eps
         # Near 1, bf16 is too coarse to follow a gain's updates.
-        self.gain = place.whole(settings.hidden, dtype=torch.float32)
+        self.gain = place.whole(width or settings.hidden, dtype=torch.float32)
 
     def forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.gain, self.eps)

@@ -13,6 +13,8 @@ from megatron_ernie.parallel.expert import Dispatch
 from megatron_ernie.parallel.group import Group
 from megatron_ernie.parallel.sharding import Placement
 
+MASKED_LOGIT = -1e30
+
 
 class Router(nn.Module):
     """Chooses each token's experts, in fp32. In training it counts its choices, for `rebalance`."""
@@ -20,8 +22,10 @@ class Router(nn.Module):
     bias: Tensor
     counts: Tensor
 
-    def __init__(self, settings: ModelSettings, place: Placement) -> None:
+    def __init__(self, settings: ModelSettings, place: Placement, number: int) -> None:
+        """`number` counts the MoE layers of the whole model."""
         super().__init__()
+        self.number = number
         self.weight = place.whole(settings.experts, settings.hidden, dtype=torch.float32)
         self.register_buffer("bias", self.weight.new_zeros(settings.experts))
         self.register_buffer("counts", torch.zeros_like(self.bias, dtype=torch.int64), persistent=False)
@@ -31,6 +35,9 @@ class Router(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Expert ids and routing weights, both [rows, k]. Rows that are not `real` get the id -1."""
         logits = F.linear(x.float(), self.weight)
+        if expert_mask is not None:
+            # Before the softmax, so that the choice is that of a model from which the others were cut.
+            logits = logits.masked_fill(~expert_mask, MASKED_LOGIT)
         expert_ids, weights = route(logits, self.bias, top_k, expert_mask=expert_mask, forced_ids=forced_ids)
         expert_ids = torch.where(real[:, None], expert_ids, -1)
         if self.training:
@@ -38,11 +45,15 @@ class Router(nn.Module):
         return expert_ids, weights
 
 
-def rebalance(routers: Sequence[Router], group: Group, speed: float | Tensor) -> Tensor:
-    """Nudge each bias toward the experts that `group` has underused. Returns and resets the counts [routers, E]."""
+def rebalance(routers: Sequence[Router], group: Group, speed: float | Tensor, allowed: Tensor | None = None) -> Tensor:
+    """Nudge each bias toward the experts that `group` has underused. Returns and resets the counts [routers, E].
+
+    Only the experts that were `allowed`, bool [routers, E], are compared and moved.
+    """
     counts = group.all_reduce(torch.stack([router.counts for router in routers]))()
     # Compared as integers: a float mean would hide a difference of one token in a large batch.
-    nudges = speed * torch.sign(counts.sum(1, keepdim=True) - counts * counts.shape[1])
+    allowed = torch.ones_like(counts, dtype=torch.bool) if allowed is None else allowed
+    nudges = speed * allowed * torch.sign(counts.sum(1, keepdim=True) - counts * allowed.sum(1, keepdim=True))
     torch._foreach_add_([router.bias for router in routers], list(nudges))
     torch._foreach_zero_([router.counts for router in routers])
     return counts
@@ -82,16 +93,18 @@ class SharedExperts(nn.Module):
 
 class MixtureOfExperts(nn.Module):
     def __init__(self, settings: ModelSettings, place: Placement, number: int) -> None:
-        """`number` counts the MoE layers of the whole model."""
         super().__init__()
-        self.settings, self.place, self.number = settings, place, number
-        self.router = Router(settings, place)
+        self.settings, self.place = settings, place
+        self.router = Router(settings, place, number)
         self.experts = RoutedExperts(settings, place)
         self.shared = SharedExperts(settings, place) if settings.shared_experts else None
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
-        replayed = None if rows.own.experts is None else rows.own.experts[0, :, self.number]
-        expert_ids, weights = self.router(x, rows.own.real[0], self.settings.experts_per_token, forced_ids=replayed)
+        number, subnet = self.router.number, rows.subnet
+        top_k = subnet.experts_per_token or self.settings.experts_per_token
+        allowed = None if subnet.experts is None else subnet.experts[number]
+        replayed = None if rows.own.experts is None else rows.own.experts[0, :, number, :top_k]
+        expert_ids, weights = self.router(x, rows.own.real[0], top_k, allowed, replayed)
         if rows.choices is not None:
             rows.choices.append(expert_ids)
         dispatch = Dispatch(self.place.mesh, self.settings.experts, self.place.fp8)

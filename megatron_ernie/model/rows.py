@@ -5,13 +5,16 @@ from collections.abc import Callable
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ernie_kernels import ColumnMask, flashmask_attention, rotary_table
 from megatron_ernie.model.settings import ModelSettings
+from megatron_ernie.model.subnet import WHOLE, Subnet
 from megatron_ernie.parallel.context import Share, balanced_owners, chunk_size, fetch_chunks
 from megatron_ernie.parallel.mesh import Mesh
-from megatron_ernie.sequence.batch import Batch
+from megatron_ernie.sequence.batch import Batch, Media, to_device
+from megatron_ernie.sequence.document import NO_CODE
 
 
 class Rows:
@@ -23,9 +26,12 @@ class Rows:
 
     choices: list[Tensor] | None = None
     """If it is a list, each MoE layer adds the experts [own rows, k] that it chose."""
+    subnet = WHOLE
 
-    def __init__(self, batch: Batch, settings: ModelSettings, mesh: Mesh) -> None:
-        self.settings, self.route = settings, None
+    def __init__(self, batch: Batch, settings: ModelSettings, mesh: Mesh, subnet: Subnet = WHOLE) -> None:
+        self.settings, self.subnet, self.route = settings, subnet, None
+        self.losses: dict[str, Tensor] = {}
+        """The sums over own rows that the heads have added, by term."""
         cp, tp, length = mesh.cp, mesh.tp, batch.tokens.numel()
         chunk = chunk_size(length, cp.size) if cp.size > 1 else 1
         self.batch = batch.join(multiple=cp.size * math.lcm(chunk, tp.size))
@@ -33,7 +39,7 @@ class Rows:
         if cp.size > 1:
             intervals = self.intervals[0].cpu().numpy()
             share = Share.of(intervals, balanced_owners(intervals, chunk, cp.size), cp.index)
-            self.batch = self.batch.take(torch.from_numpy(share.rows).to(mesh.device))
+            self.batch = self.batch.take(torch.from_numpy(share.rows))
             self.intervals = torch.from_numpy(share.intervals)[None].to(mesh.device)
             self.route = share.route(cp, mesh.device)
         self.count = self.batch.tokens.numel() // tp.size
@@ -47,6 +53,38 @@ class Rows:
     def rotary(self) -> Tensor:
         settings = self.settings
         return rotary_table(self.batch.positions, settings.head_dim, settings.rope_base, settings.rope_scaling)
+
+    @cached_property
+    def media(self) -> dict[str, Media]:
+        """That of own rows, with their numbers on the device."""
+        device = self.own.tokens.device
+        return {kind: Media(to_device(each.rows, device), each.values) for kind, each in self.own.media.items()}
+
+    def text_rows(self) -> Tensor | None:
+        """[TP ranks, count], on the host: each rank's own rows that hold no media, or None if no row does.
+
+        All ranks get as many, so one with fewer gets some rows of media too, whose targets have no weight.
+        """
+        if not self.batch.media:
+            return None
+        is_media = torch.zeros(self.batch.tokens.numel(), dtype=torch.int8)
+        for media in self.batch.media.values():
+            is_media[media.rows] = 1
+        by_rank = is_media.view(-1, self.count)
+        return by_rank.argsort(stable=True)[:, : max(1, self.count - int(by_rank.sum(1).min()))]
+
+    def add_loss(self, term: str, value: Tensor) -> None:
+        self.losses[term] = self.losses[term] + value if term in self.losses else value
+
+    def choose_codes(self, level: int, logits: Tensor) -> Tensor:
+        """The codes of one level that follow the rows which speak, negative where the sound ends.
+
+        In training they are the true ones, and `logits` are scored against them.
+        """
+        codes = self.media["spoken"].values["codes"][:, level]
+        classes = codes if level else torch.where(codes < 0, logits.shape[1] - 1, codes)
+        self.add_loss("audio", F.cross_entropy(logits, classes, ignore_index=NO_CODE, reduction="sum"))
+        return codes
 
     def attention(self, layer: nn.Module, key: Tensor, value: Tensor) -> Callable[[Tensor], Tensor]:
         """From `layer`'s keys and values, the function that attends its queries. All are [1, rows, heads, dim].

@@ -4,9 +4,12 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from megatron_ernie.sequence.shapes import AudioShape, Modality, VisionShape
 from megatron_ernie.settings import Settings
 
 HEAD_DIMS = range(16, 257, 2)
+MERGED_PATCHES = 16
+"""The most latent positions that make one token: 2 x 2 in each of 4 frames."""
 
 
 class ModelSettings(Settings):
@@ -46,6 +49,12 @@ class ModelSettings(Settings):
     """RMSNorm's epsilon."""
     init_std: PositiveFloat = 0.02
     """The deviation of the initial matrices."""
+    frame_window: PositiveInt = 4
+    """How many earlier latent frames a frame of a generated video sees."""
+    vision: VisionShape | None = None
+    """Set from the vision tokenizer, if the model has one."""
+    audio: AudioShape | None = None
+    """Set from the audio codec, if the model has one."""
 
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
@@ -69,15 +78,39 @@ class ModelSettings(Settings):
                 )
         return self
 
+    @property
+    def modalities(self) -> tuple[Modality, ...]:
+        vision: tuple[Modality, ...] = ("image", "video") if self.vision else ()
+        return ("text", *vision, "audio") if self.audio else ("text", *vision)
+
+    @property
+    def audio_levels(self) -> int:
+        """That many of the top layers each carry the head of one level."""
+        return self.audio.levels if self.audio else 0
+
+    def kept_layers(self, count: int) -> list[int]:
+        """The layers of a sub-model with `count` of them: the lowest, and those that carry audio heads."""
+        return [*range(count - self.audio_levels), *range(self.layers - self.audio_levels, self.layers)]
+
     def parameters(self, vocab_size: int, active: bool = False) -> int:
-        """How many there are, or with `active`, how many work on one token."""
+        """How many there are, or with `active`, how many work on one token of text."""
         hidden, experts = self.hidden, self.experts_per_token if active else self.experts
         attention = 2 * hidden * self.head_dim * (self.heads + self.kv_heads) + 2 * hidden
         dense = attention + 3 * hidden * self.dense_width
         sparse = attention + 3 * hidden * self.expert_width * (experts + self.shared_experts) + hidden * self.experts
         layers = self.dense_layers * dense + (self.layers - self.dense_layers) * sparse
         mtp = self.mtp_depth * (dense + 2 * hidden * hidden + 2 * hidden)
-        return layers + mtp + hidden + vocab_size * hidden * (1 if self.tie_embeddings else 2)
+        text = layers + mtp + hidden + vocab_size * hidden * (1 if self.tie_embeddings else 2)
+        return text if active else text + self._media_parameters()
+
+    def _media_parameters(self) -> int:
+        count = 0
+        if vision := self.vision:
+            merger = vision.vit_width * (vision.cnn_width + 2 * MERGED_PATCHES + 1 + 4 * vision.vit_width + self.hidden)
+            count += merger + self.hidden * (2 * sum(vision.bits) + 2 * (len(vision.scales) + 1) + 1)
+        if audio := self.audio:
+            count += self.hidden * ((4 * audio.levels - 1) * audio.codebook_size + audio.levels + self.hidden + 3)
+        return count
 
     def training_flops(self, vocab_size: int, tokens: float, visible_pairs: float) -> float:
         """Of the products in a forward and backward pass. Attention counts only the pairs that the mask shows."""

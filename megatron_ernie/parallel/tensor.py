@@ -25,10 +25,15 @@ def row_linear(x: Tensor, group: Group, weight: Tensor) -> Tensor:
 def embed(tokens: Tensor, group: Group, table: Weight) -> Tensor:
     """All rows' ids [rows] to own rows' vectors [rows / tp, hidden], from a table split by vocabulary."""
     if group.size == 1:
-        return _Lookup.apply(tokens, table)
+        return look_up(tokens, table)
     local = tokens - table.sharding.offsets[0]
     held = local.clamp(0, len(table) - 1)
-    return sum_and_split_rows(_Lookup.apply(held, table) * (held == local)[:, None], group)
+    return sum_and_split_rows(look_up(held, table) * (held == local)[:, None], group)
+
+
+def look_up(rows: Tensor, table: Tensor) -> Tensor:
+    """`table[rows]`, with a gradient that is reproducible and summed in fp32."""
+    return _Lookup.apply(rows, table)
 
 
 def score(hidden: Tensor, targets: Tensor, group: Group, head: Weight) -> TokenScores:

@@ -1,7 +1,7 @@
 """The packed batch: all that the model knows about its input."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Self
 
@@ -10,11 +10,28 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
+class Media:
+    """Inputs and targets that only some rows have."""
+
+    rows: Tensor
+    """int64 [count], ascending, over all sequences end to end. It stays on the host, so selecting needs no sync."""
+    values: dict[str, Tensor]
+    """Each [count, ...]."""
+
+    def moved(self, rows: Tensor) -> "Media":
+        """With the new numbers `rows` [count], and without the rows whose new number is negative."""
+        kept = (rows >= 0).nonzero().squeeze(1)
+        if len(kept) == len(rows):
+            return Media(rows, self.values)
+        return Media(rows[kept], {name: value[to_device(kept, value.device)] for name, value in self.values.items()})
+
+
+@dataclass(frozen=True)
 class Batch:
     """Packed sequences. Each field is per position and already shifted, so any subset of rows stands alone."""
 
     tokens: Tensor
-    """int64 [batch, length]: the input ids."""
+    """int64 [batch, length]: the input ids. They are 0 where `media` gives the input."""
     positions: Tensor
     """fp32 [batch, length, 3]: (t, h, w) for Uni-RoPE, restarting in each document."""
     intervals: Tensor
@@ -27,11 +44,13 @@ class Batch:
     """bool [batch, length]: false on padding, which sees nothing, is seen by nothing and goes to no expert."""
     experts: Tensor | None = None
     """int32 [batch, length, MoE layers, k]: the experts to use in place of the routers' choices."""
+    media: Mapping[str, Media] = field(default_factory=dict)
+    """By the kinds that the parts in `document.py` name. A kind that no row has is absent."""
 
     def split(self, sequences: int) -> list[Self]:
         """Batches of that many sequences. The last may have fewer."""
         starts = range(0, len(self.tokens), sequences)
-        return [self._map(itemgetter(slice(start, start + sequences))) for start in starts]
+        return [self._select(itemgetter(slice(start, start + sequences))) for start in starts]
 
     def join(self, multiple: int = 1) -> Self:
         """One sequence: all of these end to end, then padding up to a multiple of `multiple` rows."""
@@ -44,14 +63,49 @@ class Batch:
         return joined
 
     def take(self, rows: Tensor | slice) -> Self:
-        """The given rows of every sequence."""
-        return self._map(lambda value: value[:, rows])
+        """The given rows of every sequence: a slice, or ascending numbers on the host."""
+        return self._select(lambda value: value[:, rows])
 
     def to(self, device: torch.device) -> Self:
-        return self._map(lambda value: value.to(device, non_blocking=device.type == "cuda"))
+        media = {
+            kind: Media(each.rows, {name: to_device(value, device) for name, value in each.values.items()})
+            for kind, each in self.media.items()
+        }
+        return replace(self._map(lambda value: to_device(value, device)), media=media)
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        """Everything, by names that `from_tensors` reads."""
+        media = {
+            f"{kind}:{name}": value
+            for kind, each in self.media.items()
+            for name, value in {"rows": each.rows, **each.values}.items()
+        }
+        return self._per_position() | media
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor]) -> Self:
+        kinds: dict[str, dict[str, Tensor]] = {"": {}}
+        for key, value in tensors.items():
+            kind, _, name = key.rpartition(":")
+            kinds.setdefault(kind, {})[name] = value
+        fields = kinds.pop("")
+        return cls(**fields, media={kind: Media(values.pop("rows").cpu(), values) for kind, values in kinds.items()})
+
+    def _per_position(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return replace(self, **{name: change(value) for name, value in self.tensors().items()})
+        return replace(self, media=self.media, **{name: change(value) for name, value in self._per_position().items()})
+
+    def _select(self, select: Callable[[Tensor], Tensor]) -> Self:
+        if not self.media:
+            return self._map(select)
+        kept = select(torch.arange(self.tokens.numel()).view(self.tokens.shape)).flatten()
+        numbers = torch.full((self.tokens.numel(),), -1).index_copy_(0, kept, torch.arange(len(kept)))
+        media = {kind: each.moved(numbers[each.rows]) for kind, each in self.media.items()}
+        return replace(self._map(select), media={kind: each for kind, each in media.items() if len(each.rows)})
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without making the host wait for a GPU."""
+    return tensor.to(device, non_blocking=device.type == "cuda")

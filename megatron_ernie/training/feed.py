@@ -1,11 +1,15 @@
 """Bringing a stream's sequences to the ranks that train on them."""
 
-from collections.abc import Generator, Iterable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
-from megatron_ernie.data.stream import Stream
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.sequence.batch import Batch
+
+Order = tuple[Callable[[list[int]], Batch], range]
+"""What makes a batch of sample numbers, and the numbers of a global batch."""
 
 
 def deal_samples(samples: range, ranks: int, rank: int) -> list[int]:
@@ -14,17 +18,20 @@ def deal_samples(samples: range, ranks: int, rank: int) -> list[int]:
     return share + [-1] * (-(-len(samples) // ranks) - len(share))
 
 
-def feed(stream: Stream, global_batches: Iterable[range], mesh: Mesh) -> Generator[Batch, None, None]:
-    """This rank's batch for each range of sample numbers. One rank of each replica loads, a step ahead, and shares."""
+def feed(orders: Iterable[Order], mesh: Mesh, ahead: int = 1) -> Generator[Batch, None, None]:
+    """This rank's batch for each order. One rank of each replica loads, `ahead` batches at once, and shares."""
     if mesh.replica.index > 0:
-        for _ in global_batches:
-            yield Batch(**mesh.replica.broadcast(None, mesh.device))
+        for _ in orders:
+            yield Batch.from_tensors(mesh.replica.broadcast(None, mesh.device))
         return
-    with ThreadPoolExecutor(1) as loader:
-        loads = (
-            loader.submit(stream.batch, deal_samples(each, mesh.dp.size, mesh.dp.index)) for each in global_batches
-        )
-        loading = next(loads, None)
+    with ThreadPoolExecutor(ahead) as loader:
+        loads = (loader.submit(make, deal_samples(samples, mesh.dp.size, mesh.dp.index)) for make, samples in orders)
+        loading = deque(islice(loads, ahead))
         while loading:
-            batch, loading = loading.result(), next(loads, None)
-            yield Batch(**mesh.replica.broadcast(batch.to(mesh.device).tensors(), mesh.device))
+            batch = loading.popleft().result().to(mesh.device)
+            loading.extend(islice(loads, 1))
+            if mesh.replica.size > 1:
+                mesh.replica.broadcast(
+                    {name: each.to(mesh.device) for name, each in batch.tensors().items()}, mesh.device
+                )
+            yield batch

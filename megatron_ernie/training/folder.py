@@ -1,24 +1,28 @@
 """The run folder: whose it is, and what may change when its run resumes."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
-from megatron_ernie.checkpoint.manifest import TOKENIZER, newest_checkpoint, step_folders, step_of
+from megatron_ernie.checkpoint.manifest import TOKENIZERS, newest_checkpoint, step_folders, step_of
 from megatron_ernie.config import config_text
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import write_atomically
-from megatron_ernie.training.settings import Config
+from megatron_ernie.training.recipe import Recipe
+from megatron_ernie.training.settings import Config, Sections
 
 VERSION = 1
 
 MAY_CHANGE = (
     *("run.dir", "run.device", "parallel.", "checkpoint.", "logging.", "data.train", "data.valid", "data.cache_dir"),
-    *("train.steps", "train.tokens", "train.stop_at", "train.micro_batch", "train.valid_"),
+    *("train.steps", "train.tokens", "train.stop_at", "train.micro_batch", "train.valid_", "stages"),
 )
 """Keys, by their beginnings, that leave the steps already taken as they were. Training data is compared by content."""
 
@@ -29,6 +33,7 @@ class Record(BaseModel, frozen=True):
     kind: Literal["megatron-ernie run"]
     version: int
     settings: dict[str, Any] = {}
+    stages: list[dict[str, Any]] = []
     data: str | None = None
     has_saved: bool = False
 
@@ -56,8 +61,15 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.metrics = path / "metrics.jsonl"
         self.checkpoints = path / "checkpoints"
-        self.tokenizer = path / TOKENIZER
+        self.refiner = path / "refiner"
         self.record = path / "run.json"
+
+    def tokenizer(self, kind: str) -> Path:
+        return self.path / TOKENIZERS / kind
+
+    def fitting(self, kind: str) -> Path:
+        """Where the training of a tokenizer or of the refiner keeps its metrics and its checkpoint."""
+        return self.path / "fitting" / kind
 
     @property
     def started(self) -> bool:
@@ -70,9 +82,9 @@ class RunFolder:
         return step_of(checkpoint) if checkpoint else 0
 
     @contextmanager
-    def claim(self, config: Config) -> Iterator[None]:
+    def claim(self, config: Sections) -> Iterator[None]:
         """Hold the folder, if it is free or holds this very run."""
-        with self._writing():
+        with self.writing():
             self.path.mkdir(parents=True, exist_ok=True)
             if any(not entry.name.startswith(".") for entry in self.path.iterdir()):
                 self._read()
@@ -89,19 +101,28 @@ class RunFolder:
 
     def begin(self, config: Config, data_fingerprint: str) -> None:
         """Record the config with which the run now starts or goes on. Where this launch stops is not part of it."""
-        self._write(self._read().model_copy(update={"data": data_fingerprint}))
+        self._write(self._read().model_copy(update={"data": data_fingerprint, "stages": _stages(config)}))
         lasting = config.model_copy(update={"train": config.train.model_copy(update={"stop_at": None})})
-        with self._writing():
+        with self.writing():
             write_atomically(self.config, config_text(lasting))
 
     def mark_saved(self) -> None:
         self._write(self._read().model_copy(update={"has_saved": True}))
 
-    def _check_resumable(self, config: Config) -> None:
+    def _check_resumable(self, config: Sections) -> None:
         record, now = self._read(), _fixed(config)
         if key := next((key for key, value in record.settings.items() if value != now.get(key)), None):
             remedy = self._remedy(forkable=not key.startswith(("model.", "tokenizers.", "run.resume_from")))
             raise UserError(f"{self.path} holds a run with {key}={record.settings[key]}, not {now.get(key)}. {remedy}")
+        for number, pair in enumerate(zip_longest(record.stages, _stages(config), fillvalue={})):
+            before, after = (stage if stage.get("first step", math.inf) <= self.saved_step else {} for stage in pair)
+            if record.stages and (
+                key := next((key for key in before | after if before.get(key) != after.get(key)), None)
+            ):
+                raise UserError(
+                    f"{self.path} has trained on stages.{number} with the {key} {pair[0].get(key)}, not "
+                    f"{pair[1].get(key)}. Only stages that have not begun can change. {self._remedy()}"
+                )
         if not self.saved_step and (record.has_saved or step_folders(self.checkpoints)):
             raise UserError(
                 f"the run in {self.path} has no whole checkpoint left to go on from. Put one back into "
@@ -124,18 +145,27 @@ class RunFolder:
         return record
 
     def _write(self, record: Record) -> None:
-        with self._writing():
+        with self.writing():
             write_atomically(self.record, record.model_dump_json(indent=2))
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise UserError(f"run.dir={self.path} cannot be used as a folder: {error.strerror}.") from error
 
 
-def _fixed(config: Config) -> dict[str, Any]:
+def _stages(config: Sections) -> list[dict[str, Any]]:
+    """What decides each stage's steps. Its length is fixed by the next one's first step."""
+    free = ("number", "steps", "micro_batch", "parallel")
+    return [
+        to_jsonable_python({"first step": stage.steps.start} | {k: v for k, v in vars(stage).items() if k not in free})
+        for stage in Recipe(config).stages
+    ]
+
+
+def _fixed(config: Sections) -> dict[str, Any]:
     # As a list, because the order of the patterns matters.
     flat = config.flat() | {"optimizer.lr_factors": [list(item) for item in config.optimizer.lr_factors.items()]}
     return {key: flat[key] for key in flat if key == "data.valid_fraction" or not key.startswith(MAY_CHANGE)}

@@ -4,14 +4,20 @@ from contextlib import ExitStack
 
 from megatron_ernie.checkpoint.manifest import Manifest, Position
 from megatron_ernie.data.corpus import Corpus
+from megatron_ernie.data.stream import Stream
+from megatron_ernie.errors import UserError
 from megatron_ernie.model.layout import AXES, check_layout
 from megatron_ernie.parallel.device import choose_device, choose_precision, describe_kernels
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.world import World
 from megatron_ernie.training import origin
+from megatron_ernie.training.elastic import check_elastic
+from megatron_ernie.training.fit import Job
 from megatron_ernie.training.folder import RunFolder
 from megatron_ernie.training.memory import check_memory
 from megatron_ernie.training.progress import Display
+from megatron_ernie.training.provision import Provision
+from megatron_ernie.training.recipe import Recipe, Stage
 from megatron_ernie.training.records import check_logging
 from megatron_ernie.training.settings import Config
 from megatron_ernie.training.trainer import Trainer
@@ -21,23 +27,25 @@ PER_NODE = ("data.train", "data.valid", "data.cache_dir")
 
 
 class Launch:
-    """One launch of a run. The leader holds the run folder until `resources` close."""
+    """One launch of a run, which takes its `steps`. The leader holds the run folder until `resources` close."""
 
     def __init__(self, config: Config, world: World, display: Display, resources: ExitStack) -> None:
-        self.world, self.display, self.folder = world, display, RunFolder(config.run.dir)
+        self.world, self.display, self.folder, self.recipe = world, display, RunFolder(config.run.dir), Recipe(config)
         settings = {key: value for key, value in config.flat().items() if key not in PER_NODE}
         world.agree(settings, "Start all nodes with the same config and overrides.")
         with world.together():
             self.source = origin.find_source(config, self.folder)
             self.config = origin.adopt_architecture(config, self.source)
+            self._plan_steps()
             self._check_machine()
             corpus = Corpus(config.data)
         world.agree({"the device": self.device.type, "the precision": self.precision}, "Set both in the config.")
-        self._claim_folder(corpus, resources)
-        self._open_data(corpus)
+        self._claim_folder(resources)
+        self._provide_tokenizers(corpus)
+        self._open_data(corpus, resources)
 
     def build_trainer(self) -> Trainer:
-        mesh = Mesh(self.config.parallel, self.world, self.device, self.config.model.kv_heads)
+        mesh = Mesh(self.layout, self.world, self.device, self.config.model.kv_heads)
         trainer = Trainer(self.config, self.vocab_size, mesh, self.precision)
         self._describe(mesh)
         with self.world.together():
@@ -45,27 +53,40 @@ class Launch:
         trainer.publish()
         return trainer
 
-    def manifest(self, position: Position) -> Manifest:
-        train = self.config.train
+    def manifest(self, position: Position, expert_use: list[list[float]]) -> Manifest:
+        stage = self.recipe.stage_at(position.step)
+        lengths = [each.seq_len for each in self.recipe.stages[: stage.number + 1]]
         return Manifest(
             position=position,
             model=self.config.model,
             vocab_size=self.vocab_size,
-            stream=self.stream_name,
-            seq_len=train.seq_len,
-            max_length=max(train.seq_len, self.source.max_length if self.source else 0),
-            frozen=train.freeze,
+            stream=self._stream_name(stage),
+            seq_len=stage.seq_len,
+            max_length=max(*lengths, self.source.max_length if self.source else 0),
+            frozen=self.config.train.freeze,
+            expert_use=expert_use,
         )
 
-    def _check_machine(self) -> None:
-        config, ranks = self.config, self.world.size
-        check_layout(config.parallel, config.model, ranks)
-        self.device = choose_device(config.run.device)
-        self.precision = choose_precision(config.train.precision, self.device)
-        check_memory(config, 0, self.device, self.precision, ranks)
-        check_logging(config.logging)
+    def _plan_steps(self) -> None:
+        checkpoint = origin.find_checkpoint(self.config, self.folder)
+        first = Manifest.read(checkpoint).position.step + 1 if checkpoint else 1
+        self.steps = range(first, self.recipe.last_step(first) + 1)
+        stage = self.recipe.stage_at(first)
+        self.layout, self.stages = stage.parallel, self.recipe.stages[stage.number :]
 
-    def _claim_folder(self, corpus: Corpus, resources: ExitStack) -> None:
+    def _check_machine(self) -> None:
+        check_layout(self.layout, self.config.model, self.world.size)
+        self.device = choose_device(self.config.run.device)
+        self.precision = choose_precision(self.config.train.precision, self.device)
+        self._check_memory(vocab_size=0)
+        check_logging(self.config.logging)
+
+    def _check_memory(self, vocab_size: int) -> None:
+        for stage in self.stages:
+            if stage.steps.start < self.steps.stop:
+                check_memory(self.config, stage, vocab_size, self.device, self.precision, self.world.size)
+
+    def _claim_folder(self, resources: ExitStack) -> None:
         config, folder, checkpoint = self.config, self.folder, None
         with self.world.together():
             if self.world.leads:
@@ -73,35 +94,63 @@ class Launch:
                 checkpoint = origin.find_checkpoint(config, folder)
                 if checkpoint and checkpoint.parent != folder.checkpoints:
                     origin.check_fork(config, checkpoint)
-                origin.provide_tokenizer(config, folder, corpus, self.source, self.display.working)
         self.checkpoint = self.world.share(checkpoint)
 
-    def _open_data(self, corpus: Corpus) -> None:
-        config, world = self.config, self.world
+    def _provide_tokenizers(self, corpus: Corpus) -> None:
+        job = Job(self.folder.path, self.world, self.device, self.precision, self.config.run.seed, self.display)
+        provision = Provision(self.config, self.folder, corpus, self.source, job)
+        with self.world.together():
+            _check_audio_levels(self.config, provision.audio_levels())
+        self.tokenizers = provision.everything()
+        with self.world.together():
+            self.config = origin.adopt_tokenizers(self.config, self.tokenizers, self.checkpoint)
+            self.vocab_size = (self.source or self.tokenizers.text).vocab_size
+            self._check_memory(self.vocab_size)
+
+    def _open_data(self, corpus: Corpus, resources: ExitStack) -> None:
+        world = self.world
         with world.together():
-            self.tokenizer = origin.open_tokenizer(self.folder)
-            self.vocab_size = (self.source or self.tokenizer).vocab_size
-            check_memory(config, self.vocab_size, self.device, self.precision, world.size)
-            self.data = data = corpus.index(self.tokenizer, self.display.working)
+            self.data = data = corpus.index(self.tokenizers.text, self.display.working)
+            self.streams = {stage.number: self._stream(stage) for stage in self.stages}
         contents = {"the content of data.train": data.fingerprint, "the content of data.valid": data.valid_fingerprint}
         world.agree(contents, "Give all nodes the same files.")
-        self.stream_name = f"{data.fingerprint}-{config.run.seed}"
         with world.together():
-            self.start = origin.starting_position(self.checkpoint, self.stream_name, config.train.seq_len)
+            stage = self.stages[0]
+            self.start = origin.starting_position(self.checkpoint, self.source, self._stream_name(stage), stage.seq_len)
             if world.leads:
                 self.folder.check_data(data.fingerprint)
+        world.agree({"the newest checkpoint's step": self.steps.start - 1}, "run.dir must be on shared storage.")
+
+    def _stream(self, stage: Stage) -> Stream:
+        config = self.config
+        return self.data.train_stream(stage.seq_len, config.model.mtp_depth, config.run.seed)
+
+    def _stream_name(self, stage: Stage) -> str:
+        """Samples count from 0 in each stage."""
+        return f"{self.data.fingerprint}-{self.config.run.seed}" + (f"-{stage.number}" if stage.number else "")
 
     def _describe(self, mesh: Mesh) -> None:
-        model, train, say = self.config.model, self.config.train, self.display.say
+        model, say = self.config.model, self.display.say
         degrees = {axis: getattr(mesh.layout, axis) for axis in AXES} | {"dp": mesh.dp.size}
         layout = [f"{axis.upper()}{degree}" for axis, degree in degrees.items() if degree > 1]
         say(", ".join([describe_kernels(self.device), self.precision, *layout]))
         total, active = (model.parameters(self.vocab_size, active) for active in (False, True))
         say(f"{total / 1e6:,.2f}M parameters, {active / 1e6:,.2f}M active, vocabulary of {self.vocab_size:,}")
-        step_tokens, tokens = train.global_batch * train.seq_len, self.data.train_tokens
-        epochs = train.total_steps * step_tokens / tokens
-        say(f"{train.total_steps:,} steps of {step_tokens:,} tokens, or {epochs:,.2f} epochs of {tokens:,} tokens")
+        for stage in self.recipe.stages:
+            name, tokens = f"Stage {stage.number}: " * (len(self.recipe.stages) > 1), self.data.train_tokens
+            size = f"{'up to ' * bool(stage.ramp)}{stage.global_batch * stage.seq_len:,} tokens"
+            epochs = f"{stage.positions / tokens:,.2f} epochs of {tokens:,} tokens"
+            say(f"{name}{len(stage.steps):,} steps of {size}, or {epochs}")
         if self.checkpoint:
             say(f"Resuming after step {self.start.step}, at sample {self.start.samples:,}, from {self.checkpoint}")
         elif self.source:
             say(f"Starting from the weights of {self.source.folder}")
+
+
+def _check_audio_levels(config: Config, levels: int) -> None:
+    if levels > config.model.layers:
+        raise UserError(
+            f"each of the audio codec's {levels} levels needs a layer for its head, and "
+            f"model.layers={config.model.layers}. Raise it, or lower tokenizers.audio.levels."
+        )
+    check_elastic(config.elastic, config.model.layers, levels)

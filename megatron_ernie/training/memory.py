@@ -4,12 +4,15 @@ import torch
 
 from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.device import host_memory
+from megatron_ernie.training.recipe import Stage
 from megatron_ernie.training.settings import Config
 
 
-def check_memory(config: Config, vocab_size: int, device: torch.device, precision: str, ranks: int) -> None:
+def check_memory(
+    config: Config, train: Stage, vocab_size: int, device: torch.device, precision: str, ranks: int
+) -> None:
     """Refuse a job that cannot fit by a lower bound on what its fullest rank holds."""
-    model, train, layout = config.model, config.train, config.parallel
+    model, layout = config.model, train.parallel
     width = 4 if precision == "fp32" else 2
     parameters = model.parameters(vocab_size)
     copies = parameters * (width + 4) / (layout.pp * max(layout.tp, layout.ep))

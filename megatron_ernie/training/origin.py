@@ -1,29 +1,28 @@
 """What a launch starts from: its own checkpoint, another run's, a model's weights, or nothing."""
 
 import logging
-import shutil
-from collections.abc import Callable
 from pathlib import Path
 
+import torch
+
 from megatron_ernie.checkpoint.boxes import read_boxes
-from megatron_ernie.checkpoint.manifest import TOKENIZER, Manifest, Position, is_whole, newest_checkpoint
+from megatron_ernie.checkpoint.manifest import Manifest, Position, is_whole, newest_checkpoint
 from megatron_ernie.checkpoint.stored import StoredModel, open_model
-from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.errors import UserError
-from megatron_ernie.tokenizers.settings import TextTokenizerSettings
-from megatron_ernie.tokenizers.text import TextTokenizer, load_text_tokenizer, train_text_tokenizer
+from megatron_ernie.tokenizers.bundle import Tokenizers
 from megatron_ernie.training.folder import RunFolder
+from megatron_ernie.training.recipe import Recipe
 from megatron_ernie.training.selection import first_match
-from megatron_ernie.training.settings import Config, ModelSection
+from megatron_ernie.training.settings import Config, ModelSection, Sections
 from megatron_ernie.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-ADJUSTABLE = {"init_from", "mtp_depth", "rope_base", "rope_scaling", "init_std"}
+ADJUSTABLE = {"init_from", "mtp_depth", "rope_base", "rope_scaling", "init_std", "frame_window"}
 """Keys of the model that may differ from those of `model.init_from`."""
 
 
-def find_checkpoint(config: Config, folder: RunFolder) -> Path | None:
+def find_checkpoint(config: Sections, folder: RunFolder) -> Path | None:
     """The run's own newest checkpoint or, before it has any, the one that it forks."""
     checkpoint, forked = newest_checkpoint(folder.checkpoints), config.run.resume_from
     if checkpoint or forked is None:
@@ -34,7 +33,7 @@ def find_checkpoint(config: Config, folder: RunFolder) -> Path | None:
     return checkpoint
 
 
-def find_source(config: Config, folder: RunFolder) -> StoredModel | None:
+def find_source(config: Sections, folder: RunFolder) -> StoredModel | None:
     """The model whose weights this launch begins with. Once a run has a checkpoint, it needs no other."""
     path = find_checkpoint(config, folder) or config.model.init_from
     return open_model(path) if path else None
@@ -53,24 +52,37 @@ def adopt_architecture(config: Config, source: StoredModel | None) -> Config:
     return config.model_copy(update={"model": ModelSection(**(stored | given))})
 
 
+def adopt_tokenizers(config: Config, tokenizers: Tokenizers, checkpoint: Path | None) -> Config:
+    """The config with the model's inputs and heads for these tokenizers."""
+    shapes = {kind: tokenizer.shape for kind, tokenizer in tokenizers.media().items()}
+    stored = Manifest.read(checkpoint).model if checkpoint else None
+    if kind := next((kind for kind in shapes if stored and getattr(stored, kind) is None), None):
+        raise UserError(
+            f"the checkpoint {checkpoint} has no weights for {kind}. To add them, name it in model.init_from, "
+            "with a new run.dir and without run.resume_from."
+        )
+    return config.model_copy(update={"model": config.model.model_copy(update=shapes)})
+
+
 def check_fork(config: Config, checkpoint: Path) -> None:
     if config.model.init_from:
         log.warning("model.init_from has no effect beside run.resume_from: the weights are those of %s.", checkpoint)
     manifest = Manifest.read(checkpoint)
     before, now = manifest.model.flat(), config.model.flat()
-    if key := next((key for key in before if now[key] != before[key]), None):
+    if key := next((key for key in before if now.get(key, before[key]) != before[key]), None):
         raise UserError(f"model.{key}={now[key]}, but the checkpoint {checkpoint} has {before[key]}. Set it to that.")
-    if (step := manifest.position.step) >= config.train.last_step:
+    step = manifest.position.step
+    if step >= (last := Recipe(config).last_step(step + 1)):
         raise UserError(
-            f"the checkpoint {checkpoint} is at step {step}, and this run ends at step {config.train.last_step}. "
+            f"the checkpoint {checkpoint} is at step {step}, and this run ends at step {last}. "
             "Make it longer or, to count from 0 with a new optimizer, use model.init_from in place of run.resume_from."
         )
 
 
-def starting_position(checkpoint: Path | None, stream: str, seq_len: int) -> Position:
+def starting_position(checkpoint: Path | None, source: StoredModel | None, stream: str, seq_len: int) -> Position:
     """A fork goes on as far into the data as its parent came, if it is the same data, and otherwise from its start."""
     if checkpoint is None:
-        return Position()
+        return Position(vision_level=source.vision_level if source else 0)
     manifest = Manifest.read(checkpoint)
     samples = -(-manifest.position.samples * manifest.seq_len // seq_len) if manifest.stream == stream else 0
     return manifest.position.model_copy(update={"samples": samples})
@@ -80,51 +92,14 @@ def fill_trainer(trainer: Trainer, checkpoint: Path | None, source: StoredModel 
     """Give this rank's part of the state its first values. It takes no collective."""
     if checkpoint:
         # A weight that was frozen has no moments, and starts with none.
-        frozen = Manifest.read(checkpoint).frozen
-        read_boxes(checkpoint, trainer.state(True, has_moments=lambda name: first_match(name, frozen) is None))
+        manifest = Manifest.read(checkpoint)
+        read_boxes(checkpoint, trainer.state(True, lambda name: first_match(name, manifest.frozen) is None))
+        trainer.balance.running = dict(manifest.position.running_losses)
     elif source:
         weights = trainer.weights(with_copies=True)
         source.read([box for box in weights if box.name in source.shapes])
-        trainer.draw([box for box in weights if box.name not in source.shapes])  # Further MTP depths.
+        trainer.draw([box for box in weights if box.name not in source.shapes])  # New modalities or MTP depths.
     else:
         trainer.draw(trainer.optimizer.boxes("master"))
-
-
-def provide_tokenizer(
-    config: Config, folder: RunFolder, corpus: Corpus, source: StoredModel | None, report: Callable[[str, float], None]
-) -> None:
-    """See that the run folder holds the run's tokenizer: that of `source`, the one named, or one trained now."""
-    if folder.started and folder.tokenizer.is_dir():
-        return
-    settings = config.tokenizers.text
-    if source:
-        tokenizer = _inherit_tokenizer(settings, source)
-    elif settings.path:
-        tokenizer = load_text_tokenizer(settings.path, settings)
-    elif ids := corpus.needs_named_tokenizer:
-        raise UserError(f"{ids} holds token ids. Name the tokenizer that made them in tokenizers.text.")
-    else:
-        texts = list(corpus.sample_texts(settings.sample_characters, config.run.seed, report))
-        report("Training the tokenizer", 0)
-        tokenizer = train_text_tokenizer(texts, settings)
-    if folder.tokenizer.exists():
-        shutil.rmtree(folder.tokenizer)  # Left by a launch that ended before its first step.
-    tokenizer.save(folder.tokenizer)
-
-
-def _inherit_tokenizer(settings: TextTokenizerSettings, source: StoredModel) -> TextTokenizer:
-    tokenizer = source.tokenizer
-    if settings.dropout is not None and settings.dropout != tokenizer.dropout:
-        location = source.folder / TOKENIZER if (source.folder / TOKENIZER).is_dir() else source.folder
-        tokenizer = load_text_tokenizer(location, TextTokenizerSettings(dropout=settings.dropout))
-    if settings.path and load_text_tokenizer(settings.path, settings).fingerprint != tokenizer.fingerprint:
-        raise UserError(f"tokenizers.text={settings.path} is not the tokenizer of {source.folder}. Remove the key.")
-    if "vocab_size" in settings.model_fields_set and settings.vocab_size != tokenizer.vocab_size:
-        log.warning("tokenizers.text.vocab_size has no effect: the tokenizer is that of %s.", source.folder)
-    return tokenizer
-
-
-def open_tokenizer(folder: RunFolder) -> TextTokenizer:
-    if not folder.tokenizer.is_dir():
-        raise UserError(f"this node cannot see {folder.tokenizer}. run.dir must be on storage that all nodes share.")
-    return load_text_tokenizer(folder.tokenizer.resolve())
+    if source and source.expert_use:
+        trainer.routers.use.copy_(torch.tensor(source.expert_use, dtype=torch.float64))

@@ -1,12 +1,14 @@
 """One step's passes through this rank's stages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from megatron_ernie.model.backbone import Backbone
 from megatron_ernie.model.rows import Rows
+from megatron_ernie.model.subnet import WHOLE, Subnet
+from megatron_ernie.model.terms import loss_terms
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.pipeline import Pipeline
 from megatron_ernie.parallel.schedule import build_schedule
@@ -16,8 +18,8 @@ from megatron_ernie.sequence.batch import Batch
 class Passes:
     """Runs a batch through the pipeline, in micro-batches.
 
-    With `scales` [1 + MTP depth] it also takes the gradient of the weighted loss sums times those, and tells
-    `on_grads` each layer whose gradients are final.
+    With `scales` for the terms of the loss, it also takes the gradient of their sums times those, and tells `on_grads`
+    each layer whose gradients are final.
     """
 
     def __init__(
@@ -25,21 +27,22 @@ class Passes:
         model: Backbone,
         mesh: Mesh,
         batches: list[Batch],
-        scales: Tensor | None = None,
+        subnet: Subnet = WHOLE,
+        scales: Mapping[str, Tensor] | None = None,
         on_grads: Callable[[str], None] | None = None,
     ) -> None:
-        self.model, self.mesh, self.scales, self.on_grads = model, mesh, scales, on_grads
-        self.rows = {number: Rows(batch, model.settings, mesh) for number, batch in enumerate(batches)}
+        self.model, self.mesh, self.scales, self.on_grads = model, mesh, scales or {}, on_grads
+        self.rows = {number: Rows(batch, model.settings, mesh, subnet) for number, batch in enumerate(batches)}
         self.counts = [rows.count for rows in self.rows.values()]
-        self.sums = batches[0].weights.new_zeros(batches[0].weights.shape[-1], dtype=torch.float64)
+        self.sums = dict.fromkeys(loss_terms(model.settings), torch.zeros((), dtype=torch.float64, device=mesh.device))
 
     def run(self) -> Tensor:
-        """This rank's part of the weighted loss sums [1 + MTP depth]."""
-        layout, training = self.mesh.layout, self.scales is not None
+        """This rank's part of each term's sum, fp64 [terms]."""
+        layout, training = self.mesh.layout, bool(self.scales)
         actions = build_schedule(layout.pp, layout.vp, len(self.counts), training)[self.mesh.pp.index]
         with torch.set_grad_enabled(training):
             Pipeline(self.mesh.pp, self).run(actions)
-        return self.sums
+        return torch.stack(list(self.sums.values()))
 
     def buffer(self, micro_batch: int) -> Tensor:
         shape = self.counts[micro_batch], self.model.settings.hidden
@@ -50,11 +53,13 @@ class Passes:
         # This rank's last stage lets go of the mask and the rotary table.
         rows = self.rows[micro_batch] if stages_after >= self.mesh.pp.size else self.rows.pop(micro_batch)
         hidden = self.model(rows, stage, hidden, self.on_grads if self._is_last(micro_batch) else None)
-        if stages_after:
-            return hidden, None
-        sums = (self.model.losses(hidden, rows) * rows.own.weights[0]).sum(0)
-        self.sums += sums.detach()
-        return None, None if self.scales is None else sums @ self.scales
+        if not stages_after:
+            self.model.add_losses(hidden, rows)
+        losses, rows.losses = rows.losses, {}
+        for term, value in losses.items():
+            self.sums[term] = self.sums[term] + value.detach()
+        scaled = [value * self.scales[term] for term, value in losses.items() if term in self.scales]
+        return hidden if stages_after else None, torch.stack(scaled).sum() if scaled else None
 
     def after_backward(self, stage: int, micro_batch: int) -> None:
         if self.on_grads and self._is_last(micro_batch):

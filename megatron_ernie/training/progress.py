@@ -6,6 +6,8 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from megatron_ernie.sequence.shapes import MODALITIES
+
 SECONDS_BETWEEN_LINES = 10
 
 
@@ -41,12 +43,12 @@ class Display:
 
     def step(self, metrics: dict[str, float], last_step: int) -> None:
         line = (
-            f"step {metrics['step']}/{last_step}  loss {metrics['loss/text']:.4f}  lr {metrics['lr']:.1e}  "
+            f"step {metrics['step']}/{last_step}  loss {_losses(metrics, 'loss')}  lr {metrics['lr']:.1e}  "
             f"{metrics['tokens_per_s']:,.0f} tokens/s"
         )
         line += f"  MFU {metrics['mfu']:.1%}" if "mfu" in metrics else ""
         if "valid/loss" in metrics:
-            self.say(f"{line}  validation loss {metrics['valid/loss/text']:.4f}")
+            self.say(f"{line}  validation loss {_losses(metrics, 'valid/loss')}")
         elif metrics["step"] == last_step or self.activity != "training":
             self.say(line)
         self._advance("training", metrics["step"] / last_step, line, line)
@@ -66,3 +68,10 @@ class Display:
         self.bar.update(self.task, completed=share, description=beside_bar)
         if not self.has_bar and time.monotonic() - self.last_line > SECONDS_BETWEEN_LINES:
             self.say(line)
+
+
+def _losses(metrics: dict[str, float], key: str) -> str:
+    losses = {name: metrics[f"{key}/{name}"] for name in MODALITIES if f"{key}/{name}" in metrics}
+    if losses.keys() == {"text"}:
+        return f"{losses['text']:.4f}"
+    return ", ".join(f"{name} {loss:.3f}" for name, loss in losses.items())

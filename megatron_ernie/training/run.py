@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 
 import torch
@@ -11,7 +12,7 @@ from megatron_ernie.checkpoint.saver import Saver
 from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.device import peak_flops
 from megatron_ernie.parallel.world import join_world
-from megatron_ernie.training.feed import feed
+from megatron_ernie.training.feed import Order, feed
 from megatron_ernie.training.launch import Launch
 from megatron_ernie.training.profiler import StepProfiler
 from megatron_ernie.training.progress import Display
@@ -24,7 +25,7 @@ def train(config: Config) -> None:
     """Start the run that `config` describes, or take it up again, and train it to its end."""
     with join_world() as world, Display(silent=not world.leads) as display, ExitStack() as resources:
         launch = Launch(config, world, display, resources)
-        if launch.start.step >= config.train.last_step:
+        if not launch.steps:
             display.say(f"{config.run.dir} is at step {launch.start.step} already: there is nothing to train.")
             return
         remedy = "Split the model further, with parallel.ep, parallel.pp or parallel.tp"
@@ -41,16 +42,13 @@ def train(config: Config) -> None:
 
 class Run:
     def __init__(self, launch: Launch, resources: ExitStack) -> None:
-        self.launch, self.config, self.position = launch, launch.config, launch.start
+        self.launch, self.config, self.recipe, self.steps = launch, launch.config, launch.recipe, launch.steps
         config, world, folder = launch.config, launch.world, launch.folder
-        self.trainer = launch.build_trainer()
-        self.steps = range(self.position.step + 1, config.train.last_step + 1)
-        self.stream = launch.data.train_stream(config.train.seq_len, config.model.mtp_depth, config.run.seed)
-        self.valid = launch.data.valid_stream(config.train.seq_len, config.model.mtp_depth)
+        self.trainer, self.position = launch.build_trainer(), launch.start
         self.saver = Saver(
             folder.checkpoints,
             self.trainer.state(False),
-            launch.tokenizer,
+            launch.tokenizers,
             world,
             config.checkpoint,
             folder.mark_saved,
@@ -62,25 +60,43 @@ class Run:
                 self.records = open_records(folder, config, resources)
 
     def train(self) -> None:
-        config, size, first = self.config, self.config.train.global_batch, self.position.samples
-        samples = (range(start, start + size) for start in range(first, first + len(self.steps) * size, size))
-        profiler = self._profiler()
-        with self.saver, closing(feed(self.stream, samples, self.trainer.mesh)) as batches:
+        config, display, profiler = self.config, self.launch.display, self._profiler()
+        with self.saver, closing(feed(self._orders(), self.trainer.mesh)) as batches:
             for step in self.steps:
                 began = time.perf_counter()
                 with profiler.step(step):
-                    metrics = self.trainer.step(next(batches), step)
-                metrics = self._advance(metrics, time.perf_counter() - began)
-                if step % config.train.valid_every == 0 or step == config.train.total_steps:
+                    batch, waited = next(batches), time.perf_counter() - began
+                    metrics = self.trainer.step(batch, step)
+                metrics = self._advance(metrics, time.perf_counter() - began, waited)
+                if step % config.train.valid_every == 0 or step == self.recipe.stage_at(step).steps[-1]:
                     metrics |= self._validate()
                 for record in self.records:
                     record(metrics)
-                self.launch.display.step(metrics, self.steps[-1])
+                display.step(metrics, self.steps[-1])
                 if step % config.checkpoint.every == 0 or step == self.steps[-1]:
-                    self.saver.save(self.launch.manifest(self.position))
-        self.launch.display.say(f"Saved step {self.position.step} in {self.launch.folder.checkpoints}")
+                    self.saver.save(self.launch.manifest(self.position, self.trainer.routers.use.tolist()))
+        display.say(f"Saved step {self.position.step} in {self.launch.folder.checkpoints}")
+        if (stage := self.recipe.stage_at(self.steps.stop)).parallel != self.launch.layout:
+            display.say(
+                f"stages.{stage.number} has another layout. Start the same command again, on ranks that fit it."
+            )
 
-    def _advance(self, metrics: Metrics, seconds: float) -> Metrics:
+    def _orders(self) -> Iterator[Order]:
+        position = self.position
+        for step in self.steps:
+            stage, position = self.recipe.stage_at(step), self._after(position)
+            samples = range(position.samples - stage.batch_size(step), position.samples)
+            yield self.launch.streams[stage.number].batch, samples
+
+    def _after(self, position: Position) -> Position:
+        """One step further in the data. A run that is made longer does not go back to an earlier vision tokenizer."""
+        step, vision = position.step + 1, self.config.model.vision
+        stage = self.recipe.stage_at(step)
+        samples = stage.batch_size(step) + (position.samples if step > stage.steps.start else 0)
+        level = max(position.vision_level, self.recipe.vision_level(step, len(vision.bits))) if vision else 0
+        return position.model_copy(update={"step": step, "samples": samples, "vision_level": float(level)})
+
+    def _advance(self, metrics: Metrics, seconds: float, waited: float) -> Metrics:
         """Move the position past the step that gave `metrics`, and complete them."""
         before, tokens, pairs = self.position, int(metrics.pop("tokens")), metrics.pop("pairs")
         if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
@@ -88,21 +104,24 @@ class Run:
                 f"the run diverged at step {before.step + 1}: the loss is {metrics['loss']:.4g} and the gradient norm "
                 f"{metrics['grad_norm']:.4g}. That step is not saved. Try a lower optimizer.lr in another run.dir."
             )
-        samples = before.samples + self.config.train.global_batch
-        self.position = Position(step=before.step + 1, samples=samples, tokens=before.tokens + tokens)
-        speed = {"tokens": self.position.tokens, "tokens_per_s": tokens / seconds}
+        learned = {"tokens": before.tokens + tokens, "running_losses": dict(self.trainer.balance.running)}
+        self.position = self._after(before).model_copy(update=learned)
+        if self.config.model.vision:
+            metrics["vision_level"] = self.position.vision_level
+        speed = {"tokens": self.position.tokens, "tokens_per_s": tokens / seconds, "data_wait": waited / seconds}
         if peak := peak_flops(self.launch.device):
             flops = self.config.model.training_flops(self.launch.vocab_size, tokens, pairs)
             speed["mfu"] = flops / seconds / (peak * self.launch.world.size)
         return {"step": self.position.step, **metrics, **speed}
 
     def _validate(self) -> Metrics:
-        if self.valid is None:
+        stage = self.recipe.stage_at(self.position.step)
+        if (valid := self.launch.data.valid_stream(stage.seq_len, self.config.model.mtp_depth)) is None:
             return {}
-        size, limit = self.config.train.global_batch, self.config.train.valid_sequences
-        samples = range(self.valid.sequences)[:limit]
-        batches = feed(self.valid, (samples[start : start + size] for start in samples[::size]), self.trainer.mesh)
-        return {f"valid/{name}": value for name, value in self.trainer.evaluate(batches).items()}
+        size, samples = stage.global_batch, range(valid.sequences)[: self.config.train.valid_sequences]
+        orders = ((valid.batch, samples[start : start + size]) for start in samples[::size])
+        metrics = self.trainer.evaluate(feed(orders, self.trainer.mesh), self.position.step)
+        return {f"valid/{name}": value for name, value in metrics.items()}
 
     def _profiler(self) -> StepProfiler:
         """The first rank of each pipeline stage traces."""

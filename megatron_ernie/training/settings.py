@@ -19,6 +19,7 @@ from megatron_ernie.checkpoint.settings import CheckpointSettings
 from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.model.settings import ModelSettings
 from megatron_ernie.parallel.settings import ParallelSettings
+from megatron_ernie.sequence.shapes import AudioShape, VisionShape
 from megatron_ernie.settings import Settings
 from megatron_ernie.tokenizers.settings import TokenizerSettings
 
@@ -47,14 +48,16 @@ class ModelSection(ModelSettings):
     """The backbone. Its vocabulary is the tokenizer's."""
 
     init_from: Folder | None = None
-    """A run, checkpoint, export or import whose weights, architecture and tokenizer to start from."""
+    """A run, checkpoint, export or import whose weights, architecture and tokenizers to start from."""
+    vision: VisionShape | None = Field(default=None, exclude=True)
+    audio: AudioShape | None = Field(default=None, exclude=True)
 
 
 class TrainSettings(Settings):
     """The length of the run and the size of a step. Batches count sequences."""
 
     steps: PositiveInt | None = None
-    """Optimizer steps in all. Give this or `tokens`."""
+    """Optimizer steps in all. Give this, `tokens` or `stages`."""
     tokens: PositiveInt | None = None
     """Tokens in all, rounded up to whole steps."""
     stop_at: PositiveInt | None = None
@@ -63,6 +66,8 @@ class TrainSettings(Settings):
     """Positions in a packed sequence."""
     global_batch: PositiveInt = 8
     """Sequences in a step, over all ranks. It need not divide by anything."""
+    ramp: tuple[PositiveInt, PositiveInt] | None = None
+    """[sequences, steps]: the batch begins with that many sequences, and grows to `global_batch` in that many steps."""
     micro_batch: PositiveInt = 1
     """Sequences in one pass through the model. It changes speed and memory, not the result."""
     precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
@@ -71,6 +76,8 @@ class TrainSettings(Settings):
     """How far a router's bias moves each step. The paper's long runs use 1e-4; short ones need 1e-3 to 1e-2."""
     mtp_weight: NonNegativeFloat = 0.3
     """The weight of the multi-token prediction loss, which is a mean over the depths."""
+    vision_switches: tuple[tuple[NonNegativeInt, NonNegativeInt], ...] | None = None
+    """For each later vision tokenizer, the steps [after, by] in which it takes over. By default, all by mid-run."""
     freeze: tuple[str, ...] = ()
     """Patterns, such as `layers.*.mlp.experts.*`, of the weights and router biases that do not change."""
     valid_every: PositiveInt = 500
@@ -85,25 +92,10 @@ class TrainSettings(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.steps is None and self.tokens is None:
-            raise ValueError("the run has no length. Set train.steps or train.tokens.")
-        if self.steps is not None and self.tokens is not None:
-            raise ValueError("train.steps and train.tokens are both set. Remove one, or override it with null.")
-        if self.seq_len * min(self.micro_batch, self.global_batch) > MAX_MICRO_BATCH_TOKENS:
-            raise ValueError(
-                f"train.seq_len={self.seq_len} x train.micro_batch={self.micro_batch} is more than the limit of "
-                f"{MAX_MICRO_BATCH_TOKENS:,} tokens in a pass. Lower one of them."
-            )
+        steps = [step for switch in self.vision_switches or () for step in switch]
+        if steps != sorted(steps):
+            raise ValueError(f"the steps in train.vision_switches must not decrease, and are {steps}.")
         return self
-
-    @property
-    def total_steps(self) -> int:
-        return self.steps or -(-(self.tokens or 0) // (self.seq_len * self.global_batch))
-
-    @property
-    def last_step(self) -> int:
-        """Where this launch ends."""
-        return min(self.total_steps, self.stop_at or self.total_steps)
 
 
 class OptimizerSettings(Settings):
@@ -136,6 +128,69 @@ class ScheduleSettings(Settings):
     """The last step's rate, as a share of the peak."""
 
 
+class StageSettings(Settings):
+    """A list of stages, in place of `train.steps`. What one does not set is as in the stage before, or in `train`."""
+
+    steps: PositiveInt | None = None
+    """The stage's length. Give this or `tokens`."""
+    tokens: PositiveInt | None = None
+    """Rounded up to whole steps."""
+    seq_len: PositiveInt | None = None
+    """As in `train`."""
+    global_batch: PositiveInt | None = None
+    """As in `train`."""
+    ramp: tuple[PositiveInt, PositiveInt] | None = None
+    """As in `train`, for this stage alone."""
+    micro_batch: PositiveInt | None = None
+    """As in `train`."""
+    bias_speed: NonNegativeFloat | None = None
+    """As in `train`."""
+    mtp_weight: NonNegativeFloat | None = None
+    """As in `train`."""
+    lr: PositiveFloat | None = None
+    """As in `optimizer`."""
+    schedule: ScheduleSettings | None = None
+    """A new schedule, with the keys of `schedule`. It runs until a later stage names another."""
+    mixture: dict[str, NonNegativeFloat] | None = None
+    """Weights by the name or path of an entry of `data.train`. Entries that are not listed rest."""
+    parallel: ParallelSettings | None = None
+    """A new layout, with the keys of `parallel`. The run stops before it, to be started again on fitting ranks."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.steps is None) == (self.tokens is None):
+            raise ValueError("a stage needs a length. Set either its steps or its tokens.")
+        if self.mixture is not None and not any(self.mixture.values()):
+            raise ValueError("its mixture has no weight above 0. Give one, or remove the key.")
+        return self
+
+
+class BalanceSettings(Settings):
+    """Each modality's loss is weighted by the mean of all modalities' running losses over its own."""
+
+    decay: Beta = 0.98
+    """How much of a running loss each step keeps."""
+    bound: float = Field(default=4, ge=1)
+    """Weights stay between 1 / `bound` and `bound`. 1 turns the balance off."""
+
+
+class ElasticSettings(Settings):
+    """Elastic training: some steps train only a part of the model, so that such parts work when they are cut out."""
+
+    enabled: bool = False
+    """Whether any step does."""
+    depth_chance: Share = 0.25
+    """The share of steps that run fewer layers."""
+    least_depth: float = Field(default=0.5, gt=0, le=1)
+    """The least share of the layers that such a step runs."""
+    width_chance: Share = 0.2
+    """The share of steps that route among only some experts."""
+    width: float = Field(default=0.5, gt=0, le=1)
+    """The share of each layer's experts that such a step keeps, drawn at random."""
+    sparsity_chance: Share = 0.2
+    """The share of steps whose top-k is drawn from 1 to k - 1."""
+
+
 class LoggingSettings(Settings):
     """Records besides metrics.jsonl."""
 
@@ -153,7 +208,9 @@ class LoggingSettings(Settings):
         return self
 
 
-class Config(Settings):
+class Sections(Settings):
+    """A config that need not describe a run's length: enough to train a tokenizer or a refiner."""
+
     run: RunSettings
     data: DataSettings
     tokenizers: TokenizerSettings = TokenizerSettings()
@@ -162,6 +219,9 @@ class Config(Settings):
     parallel: ParallelSettings = ParallelSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     schedule: ScheduleSettings = ScheduleSettings()
+    stages: tuple[StageSettings, ...] = ()
+    balance: BalanceSettings = BalanceSettings()
+    elastic: ElasticSettings = ElasticSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     logging: LoggingSettings = LoggingSettings()
 
@@ -171,4 +231,29 @@ class Config(Settings):
         """A section that is absent or empty is one with no keys, so that a missing key is reported by its full name."""
         if not isinstance(values, dict):
             return values
-        return {**values, **{name: {} for name in cls.model_fields if values.get(name) is None}}
+        empty = (name for name in cls.model_fields if values.get(name) is None)
+        return {**values, **{name: () if name == "stages" else {} for name in empty}}
+
+
+class Config(Sections):
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        train = self.train
+        lengths = {"train.steps": train.steps, "train.tokens": train.tokens, "stages": self.stages}
+        given = [key for key, value in lengths.items() if value]
+        if not given:
+            raise ValueError("the run has no length. Set train.steps or train.tokens.")
+        if len(given) > 1:
+            raise ValueError(f"{given[0]} and {given[1]} are both set. Remove one, or override it with null.")
+        seq_len, sequences = train.seq_len, (train.micro_batch, train.global_batch)
+        for number, stage in enumerate(self.stages or [None]):
+            if stage:
+                seq_len = stage.seq_len or seq_len
+                sequences = stage.micro_batch or sequences[0], stage.global_batch or sequences[1]
+            if seq_len * min(sequences) > MAX_MICRO_BATCH_TOKENS:
+                section = f"stages.{number}" if stage else "train"
+                raise ValueError(
+                    f"{section}.seq_len={seq_len} x {section}.micro_batch={sequences[0]} is more than the limit of "
+                    f"{MAX_MICRO_BATCH_TOKENS:,} tokens in a pass. Lower one of them."
+                )
+        return self

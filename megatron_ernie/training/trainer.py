@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
 from megatron_ernie.model.backbone import Backbone
 from megatron_ernie.model.initialize import initialize
-from megatron_ernie.model.moe import rebalance
+from megatron_ernie.model.subnet import WHOLE, Subnet
+from megatron_ernie.model.terms import loss_terms, term_weights, text_terms
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.sharding import Box, Placement
 from megatron_ernie.parallel.zero import MOMENTS, ZeroAdamW
 from megatron_ernie.sequence.batch import Batch
+from megatron_ernie.training.balance import LossBalance
+from megatron_ernie.training.elastic import draw_subnet
 from megatron_ernie.training.passes import Passes
-from megatron_ernie.training.schedule import rate_factor
+from megatron_ernie.training.recipe import Recipe, Stage
+from megatron_ernie.training.routers import Routers
 from megatron_ernie.training.selection import check_patterns, first_match, freeze
 from megatron_ernie.training.settings import Config
 
@@ -25,47 +30,53 @@ class Trainer:
     """Takes batches that hold this data-parallel rank's sequences, on its device. Metrics are the whole job's."""
 
     def __init__(self, config: Config, vocab_size: int, mesh: Mesh, precision: str) -> None:
-        self.config, self.vocab_size, self.mesh = config, vocab_size, mesh
+        self.config, self.recipe, self.vocab_size, self.mesh = config, Recipe(config), vocab_size, mesh
         place = Placement(mesh, torch.float32 if precision == "fp32" else torch.bfloat16, fp8=precision == "fp8")
         self.model = Backbone(config.model, vocab_size, place)
         freeze(self.model, config.train.freeze)
         check_patterns(self.model, config, mesh)
         self.optimizer = ZeroAdamW(self.model.units(), mesh)
-        moving = [first_match(f"{name}.bias", config.train.freeze) is None for name in self.model.routers()]
-        self.bias_speeds = torch.tensor(moving, device=mesh.device).view(-1, 1) * config.train.bias_speed
-        depth = config.model.mtp_depth
-        self.loss_weights = torch.tensor([1.0] + [config.train.mtp_weight / max(depth, 1)] * depth, device=mesh.device)
+        self.routers = Routers(self.model, mesh, config.train.freeze)
+        self.balance = LossBalance(config.balance)
+        self.terms = loss_terms(config.model)
 
     def step(self, batch: Batch, step: int) -> Metrics:
         """Accumulate gradients over one global batch and take update number `step`."""
-        totals = self._totals(batch)
-        sums, grad_norm = self.accumulate(batch, totals)
-        lr = self.config.optimizer.lr * rate_factor(self.config.schedule, step, self.config.train.total_steps)
+        config, stage, lr = self.config, self.recipe.stage_at(step), self.recipe.lr(step)
+        subnet = draw_subnet(config.elastic, config.model, config.run.seed, step, self.mesh.device)
+        factors, totals = self._factors(stage, self.balance), self._totals(batch)
+        sums, grad_norm = self.accumulate(batch.split(stage.micro_batch), subnet, factors, totals)
         self._update(step, lr, grad_norm)
-        usage = self._rebalance()
-        values = (
-            self._losses(sums, totals) | usage | {"grad_norm": grad_norm, "tokens": totals[-2], "pairs": totals[-1]}
-        )
-        return _to_host(values) | {"lr": lr}
+        usage = self.routers.rebalance(stage.bias_speed, subnet)
+        others = usage | {"grad_norm": grad_norm, "tokens": totals[-2], "pairs": totals[-1]}
+        means, metrics = self._measure(sums, totals, factors, others)
+        self.balance.update({name: means[name] for name in config.model.modalities if name in means})
+        return metrics | {"lr": lr}
 
-    def accumulate(self, batch: Batch, totals: Tensor) -> tuple[Tensor, Tensor]:
+    def accumulate(
+        self, micro_batches: list[Batch], subnet: Subnet, factors: dict[str, float], totals: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Leave the step's gradients in the optimizer. Returns this rank's loss sums and the gradient norm.
 
         Each token's loss is divided by the whole step's weight, so no way of splitting the batch changes the gradient.
         """
         self.model.train()
         self.optimizer.zero_grad()
-        scales = (self.loss_weights / _or_one(totals[:-2])).float()
-        sums = Passes(self.model, self.mesh, self._micro_batches(batch), scales, self.optimizer.reduce).run()
+        shares = dict(zip(self.terms, _or_one(totals[:-2]).reciprocal().float(), strict=True))
+        scales = {term: factor * shares[term] for term, factor in factors.items()}
+        sums = Passes(self.model, self.mesh, micro_batches, subnet, scales, self.optimizer.reduce).run()
         return sums, self.optimizer.finish_reducing()
 
-    def evaluate(self, batches: Iterable[Batch]) -> Metrics:
+    def evaluate(self, batches: Iterable[Batch], step: int = 1, subnet: Subnet = WHOLE) -> Metrics:
+        """With the stage of `step`, and without the loss balance, so that all steps' values compare."""
         self.model.eval()
+        stage = self.recipe.stage_at(step)
         parts = [
-            (Passes(self.model, self.mesh, self._micro_batches(batch)).run(), self._totals(batch)) for batch in batches
+            (Passes(self.model, self.mesh, batch.split(stage.micro_batch), subnet).run(), self._totals(batch))
+            for batch in batches
         ]
         sums, totals = (torch.stack(part).sum(0) for part in zip(*parts, strict=True))
-        return _to_host(self._losses(sums, totals))
+        return self._measure(sums, totals, self._factors(stage, LossBalance(self.config.balance)), {})[1]
 
     def initialize(self) -> None:
         self.draw(self.optimizer.boxes("master"))
@@ -93,19 +104,32 @@ class Trainer:
             boxes += [replace(box, name=f"optimizer.{box.name}.{moment}") for box in moments]
         return boxes
 
-    def _micro_batches(self, batch: Batch) -> list[Batch]:
-        return batch.split(self.config.train.micro_batch)
+    def _factors(self, stage: Stage, balance: LossBalance) -> dict[str, float]:
+        """What the loss takes of each term's mean."""
+        factors: dict[str, float] = {name: balance.weight(name) for name in self.config.model.modalities}
+        depths = text_terms(self.config.model)[1:]
+        return factors | {term: factors["text"] * stage.mtp_weight / len(depths) for term in depths}
 
     def _totals(self, batch: Batch) -> Tensor:
-        """Over the global batch: the weight of each depth's targets, then the tokens and the visible pairs."""
+        """Over the global batch: the weight of each term, then the tokens and the visible pairs."""
         visible = batch.intervals[..., 1] - batch.intervals[..., 0]
         counts = torch.stack([batch.real.sum(), visible.sum()])
-        return self.mesh.dp.all_reduce(torch.cat([batch.weights.sum((0, 1), dtype=torch.float64), counts]))()
+        return self.mesh.dp.all_reduce(torch.cat([term_weights(batch, self.config.model), counts]))()
 
-    def _losses(self, sums: Tensor, totals: Tensor) -> dict[str, Tensor]:
-        means = self.mesh.sum(sums) / _or_one(totals[:-2])
-        losses = {"loss": (means * self.loss_weights).sum(), "loss/text": means[0]}
-        return losses | ({"loss/mtp": means[1:].mean()} if len(means) > 1 else {})
+    def _measure(
+        self, sums: Tensor, totals: Tensor, factors: dict[str, float], others: dict[str, Tensor]
+    ) -> tuple[dict[str, float], Metrics]:
+        """The mean of each term that had a target, and the metrics. This is a one-rank step's only host sync."""
+        count = len(self.terms)
+        values = torch.cat([self.mesh.sum(sums), totals[:count], *(each.double()[None] for each in others.values())])
+        host = values.tolist()
+        means = {term: host[n] / host[count + n] for n, term in enumerate(self.terms) if host[count + n]}
+        metrics = {"loss": sum((factors[term] * mean for term, mean in means.items() if term in factors), 0.0)}
+        for name in (name for name in self.config.model.modalities if name in means):
+            metrics[f"loss/{name}"] = means.get(f"plain {name}", means[name])
+        if depths := [means[term] for term in text_terms(self.config.model)[1:] if term in means]:
+            metrics["loss/mtp"] = fmean(depths)
+        return means, metrics | dict(zip(others, host[2 * count :], strict=True))
 
     def _update(self, step: int, lr: float, grad_norm: Tensor) -> None:
         settings = self.config.optimizer
@@ -120,23 +144,6 @@ class Trainer:
         )
         self.model.weights_changed()
 
-    def _rebalance(self) -> dict[str, Tensor]:
-        """Move the routers' biases, and measure how evenly this step used the experts."""
-        layers = self.config.model.layers - self.config.model.dense_layers
-        if not layers:
-            return {}
-        usage = torch.zeros(2, device=self.mesh.device)
-        if routers := self.model.routers():
-            counts = rebalance(list(routers.values()), self.mesh.stage, self.bias_speeds).float()
-            usage = torch.stack([(counts == 0).sum(), (counts.amax(1) / _or_one(counts.mean(1))).sum() / layers])
-        unused, max_load = self.mesh.pp.all_reduce(usage)()
-        return {"experts/unused": unused, "experts/max_load": max_load}
-
 
 def _or_one(divisors: Tensor) -> Tensor:
     return torch.where(divisors == 0, 1, divisors)
-
-
-def _to_host(values: dict[str, Tensor]) -> Metrics:
-    """In one transfer, which is a one-rank step's only host sync."""
-    return dict(zip(values, torch.stack([value.double() for value in values.values()]).tolist(), strict=True))

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from megatron_ernie.model.moe import rebalance
 from megatron_ernie.model.rows import Rows
 from megatron_ernie.sequence.layout import batch_from_tokens
+from tests.support.documents import SHAPES
 from tests.support.training import VOCABULARY, make_trainer, random_batch, record_routing, tiny_config
 
 TOKENS = torch.randint(VOCABULARY, (1, 21), generator=torch.Generator().manual_seed(0))
@@ -73,7 +74,7 @@ def test_replayed_experts_replace_the_routers_choice():
     assert torch.equal(torch.stack([ids for (ids,) in chosen.values()], dim=1), replayed[0])
 
 
-@pytest.mark.parametrize("shape", [{}, {"tie_embeddings": False, "mtp_depth": 2, "shared_experts": 0}])
+@pytest.mark.parametrize("shape", [{}, {"tie_embeddings": False, "mtp_depth": 2, "shared_experts": 0}, SHAPES])
 def test_the_settings_count_the_parameters(shape):
     config = tiny_config(model=shape)
     assert config.model.parameters(VOCABULARY) == sum(each.numel() for each in make_trainer(config).model.parameters())

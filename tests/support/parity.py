@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 
 from benchmarks.ranks import run_ranks
 from megatron_ernie.parallel.settings import ParallelSettings
@@ -23,7 +24,8 @@ def with_routing(batches, routing):
     """The batches, made to replay what one rank chose: near-ties may otherwise flip with the order of a sum."""
     if not routing:
         return batches
-    by_step = zip(*routing.values(), strict=True)
+    top_k = max(ids.shape[1] for passes in routing.values() for ids in passes)
+    by_step = zip(*([F.pad(ids, (0, top_k - ids.shape[1])) for ids in each] for each in routing.values()), strict=True)
     return [
         replace(batch, experts=torch.stack(layers, dim=1).unflatten(0, batch.tokens.shape))
         for batch, layers in zip(batches, by_step, strict=True)

@@ -15,7 +15,7 @@ from megatron_ernie.parallel.device import choose_device
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.sharding import named_weights
 from megatron_ernie.parallel.world import World
-from megatron_ernie.sequence.batch import Batch
+from megatron_ernie.sequence.batch import Batch, Media
 from megatron_ernie.sequence.layout import Piece, lay_out
 from megatron_ernie.training import run
 from megatron_ernie.training.feed import deal_samples
@@ -26,6 +26,7 @@ PRELOAD.extend(["pytest", __name__])
 
 CPU = torch.device("cpu")
 VOCABULARY = 101
+TIMINGS = ("tokens_per_s", "mfu", "data_wait")
 TINY = {
     "run": {"dir": "unused", "seed": 1},
     "data": {"train": "unused"},
@@ -40,7 +41,8 @@ TINY = {
 
 def tiny_config(**sections):
     """`TINY`, with the keys of the given sections replaced."""
-    return Config(**{name: TINY.get(name, {}) | sections.get(name, {}) for name in TINY | sections})
+    stages = sections.pop("stages", ())
+    return Config(**{name: TINY.get(name, {}) | sections.get(name, {}) for name in TINY | sections}, stages=stages)
 
 
 def make_trainer(config, world=None, device=CPU, vocabulary=VOCABULARY):
@@ -65,8 +67,15 @@ def random_batch(config, seed):
 def share_of(batch, mesh):
     """This data-parallel rank's sequences of a global batch."""
     samples = torch.tensor(deal_samples(range(len(batch.tokens)), mesh.dp.size, mesh.dp.index))
-    padded = {name: torch.cat([value, torch.zeros_like(value[:1])]) for name, value in batch.tensors().items()}
-    return Batch(**{name: value[samples] for name, value in padded.items()}).to(mesh.device)
+    fields = replace(batch, media={}).tensors()
+    padded = {name: torch.cat([value, torch.zeros_like(value[:1])])[samples] for name, value in fields.items()}
+    media, length = {}, batch.tokens.shape[1]
+    for kind, each in batch.media.items():
+        kept, place = (each.rows[:, None] // length == samples).nonzero().T
+        if len(kept):
+            values = {name: value[kept] for name, value in each.values.items()}
+            media[kind] = Media(place * length + each.rows[kept] % length, values)
+    return Batch(**padded, media=media).to(mesh.device)
 
 
 def assemble(boxes):
@@ -86,9 +95,9 @@ def snapshot(boxes):
 
 def record_routing(trainer):
     """A dict that fills with each MoE layer's expert ids, one tensor a pass."""
-    chosen = {}
+    chosen = {name: [] for name in trainer.model.routers()}
     for name, router in trainer.model.routers().items():
-        router.register_forward_hook(lambda _, __, result, name=name: chosen.setdefault(name, []).append(result[0]))
+        router.register_forward_hook(lambda _, __, result, name=name: chosen[name].append(result[0]))
     return chosen
 
 
@@ -119,6 +128,8 @@ def train_briefly(world, config, batches, device="cpu"):
     trainer.optimizer.update = keep_grads_and_update
     for step, batch in enumerate(batches, 1):
         metrics.append(trainer.step(share_of(batch, trainer.mesh), step))
+        for passes in (passes for passes in routing.values() if len(passes) < step):  # An elastic step left it out.
+            passes.append(torch.full((batch.tokens.numel(), config.model.experts_per_token), -1, dtype=torch.int32))
     weights = named_weights(trainer.model).items()
     copies = [(name, weight.sharding.offsets, weight.detach().to("cpu", copy=True)) for name, weight in weights]
     copies += [(name, (0,), router.bias.cpu()) for name, router in trainer.model.routers().items()]
@@ -132,9 +143,7 @@ def relative_error(actual, expected):
 
 def read_metrics(folder, timings=False):
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    return [
-        {key: value for key, value in line.items() if timings or key not in ("tokens_per_s", "mfu")} for line in lines
-    ]
+    return [{key: value for key, value in line.items() if timings or key not in TIMINGS} for line in lines]
 
 
 def read_checkpoint(folder):

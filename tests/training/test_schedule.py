@@ -1,8 +1,10 @@
 import pytest
 import torch
 
+from megatron_ernie.training.recipe import Recipe
 from megatron_ernie.training.schedule import rate_factor
-from megatron_ernie.training.settings import ScheduleSettings, TrainSettings
+from megatron_ernie.training.settings import ScheduleSettings
+from tests.support.training import tiny_config
 
 
 def test_warmup_stable_decay():
@@ -23,4 +25,5 @@ def test_cosine_is_pytorchs():
 
 
 def test_tokens_round_up_to_whole_steps():
-    assert TrainSettings(tokens=1001, seq_len=10, global_batch=10).total_steps == 11
+    train = {"steps": None, "tokens": 1001, "seq_len": 10, "global_batch": 10}
+    assert Recipe(tiny_config(train=train)).total_steps == 11

@@ -1,0 +1,133 @@
+"""Giving a run its tokenizers: those of the model that it starts from, those named, or ones trained now."""
+
+import logging
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from megatron_ernie.checkpoint.manifest import TOKENIZER, TOKENIZERS
+from megatron_ernie.checkpoint.stored import StoredModel
+from megatron_ernie.data.corpus import Corpus
+from megatron_ernie.errors import UserError
+from megatron_ernie.files import sync
+from megatron_ernie.media.file import MediaFile
+from megatron_ernie.media.probe import Header
+from megatron_ernie.sequence.shapes import Modality
+from megatron_ernie.tokenizers.bundle import MEDIA_TOKENIZERS, MediaKind, MediaTokenizer, Tokenizers, open_tokenizers
+from megatron_ernie.tokenizers.settings import TextTokenizerSettings
+from megatron_ernie.tokenizers.text import TextTokenizer, load_text_tokenizer, train_text_tokenizer
+from megatron_ernie.training.fit import Job
+from megatron_ernie.training.folder import RunFolder
+from megatron_ernie.training.settings import Sections
+from megatron_ernie.training.vision import train_vision
+
+log = logging.getLogger(__name__)
+
+MODALITIES: dict[MediaKind, tuple[Modality, ...]] = {"vision": ("image", "video"), "audio": ("audio",)}
+
+
+@dataclass(frozen=True)
+class Provision:
+    """All ranks call each method. Afterwards the run folder holds that tokenizer, if the run has one."""
+
+    config: Sections
+    folder: RunFolder
+    corpus: Corpus
+    source: StoredModel | None
+    job: Job
+
+    def everything(self) -> Tokenizers:
+        self.text()
+        for kind in MEDIA_TOKENIZERS:
+            self.media(kind)
+        with self.job.world.together():
+            if not self.folder.tokenizer("text").is_dir():
+                raise UserError(
+                    f"this node cannot see {self.folder.path}. run.dir must be on storage that all nodes share."
+                )
+            return open_tokenizers(self.folder.path / TOKENIZERS)
+
+    def text(self) -> None:
+        with self.job.world.together():
+            if self.job.world.leads and not self._is_settled("text"):
+                self._keep("text", self._text())
+
+    def media(self, kind: MediaKind) -> None:
+        world, tokenizer = self.job.world, None
+        with world.together():
+            settled = world.leads and self._is_settled(kind)
+            if world.leads and not settled:
+                tokenizer = self._find(kind)
+            needed = not getattr(self.corpus, "modalities", set()).isdisjoint(MODALITIES[kind])
+        if world.share(needed and not settled and tokenizer is None):
+            tokenizer = self._train(kind)
+        with world.together():
+            if world.leads and not settled:
+                self._keep(kind, tokenizer)
+
+    def audio_levels(self) -> int:
+        """Those of the codec that the run will have, known before any is trained. 0 if it will have none."""
+        if codec := self._find("audio"):
+            return codec.shape.levels
+        return self.config.tokenizers.audio.levels * ("audio" in getattr(self.corpus, "modalities", set()))
+
+    def items(self, kind: MediaKind, valid: bool = False) -> list[tuple[MediaFile, Header]]:
+        return [item for modality in MODALITIES[kind] for item in self.corpus.media(modality, valid)]
+
+    def _is_settled(self, kind: str) -> bool:
+        """Once a run has taken a step, its tokenizers never change."""
+        return self.folder.started and self.folder.tokenizer(kind).is_dir()
+
+    def _keep(self, kind: str, tokenizer: TextTokenizer | MediaTokenizer | None) -> None:
+        """In place of what a launch left that ended before its first step."""
+        target = self.folder.tokenizer(kind)
+        draft = target.with_name(f".{kind}.draft")
+        with self.folder.writing():
+            shutil.rmtree(draft, ignore_errors=True)
+            if tokenizer:
+                tokenizer.save(draft)
+                sync(*draft.iterdir())
+            shutil.rmtree(target, ignore_errors=True)
+            if tokenizer:
+                draft.rename(target)
+
+    def _text(self) -> TextTokenizer:
+        settings, report = self.config.tokenizers.text, self.job.display.working
+        if self.source:
+            return _inherit_text(settings, self.source)
+        if settings.path:
+            return load_text_tokenizer(settings.path, settings)
+        if ids := self.corpus.needs_named_tokenizer:
+            raise UserError(f"{ids} holds token ids. Name the tokenizer that made them in tokenizers.text.")
+        texts = list(self.corpus.sample_texts(settings.sample_characters, self.config.run.seed, report))
+        report("Training the tokenizer", 0)
+        return train_text_tokenizer(texts, settings)
+
+    def _find(self, kind: MediaKind) -> MediaTokenizer | None:
+        path, source = getattr(self.config.tokenizers, kind).path, self.source
+        inherited = source.tokenizers.media().get(kind) if source else None
+        named = MEDIA_TOKENIZERS[kind].load(Path(path).expanduser()) if path else None
+        if source and inherited and named and named.fingerprint() != inherited.fingerprint():
+            raise UserError(f"tokenizers.{kind}={path} is not the tokenizer of {source.folder}. Remove the key.")
+        return inherited or named
+
+    def _train(self, kind: MediaKind) -> MediaTokenizer:
+        tokenizers, job = self.config.tokenizers, replace(self.job, folder=self.folder.fitting(kind))
+        train, valid = self.items(kind), self.items(kind, valid=True)
+        if kind == "vision":
+            return train_vision(tokenizers.vision, train, valid, job)
+        from megatron_ernie.training.audio import train_audio
+
+        return train_audio(tokenizers.audio, train, valid, job)
+
+
+def _inherit_text(settings: TextTokenizerSettings, source: StoredModel) -> TextTokenizer:
+    tokenizer = source.tokenizer
+    if settings.dropout is not None and settings.dropout != tokenizer.dropout:
+        location = source.folder / TOKENIZER if (source.folder / TOKENIZER).is_dir() else source.folder
+        tokenizer = load_text_tokenizer(location, TextTokenizerSettings(dropout=settings.dropout))
+    if settings.path and load_text_tokenizer(settings.path, settings).fingerprint != tokenizer.fingerprint:
+        raise UserError(f"tokenizers.text={settings.path} is not the tokenizer of {source.folder}. Remove the key.")
+    if "vocab_size" in settings.model_fields_set and settings.vocab_size != tokenizer.vocab_size:
+        log.warning("tokenizers.text.vocab_size has no effect: the tokenizer is that of %s.", source.folder)
+    return tokenizer
