@@ -45,10 +45,11 @@ class Job:
             yield
 
 
-@dataclass(frozen=True)
+@dataclass
 class Item(Generic[Data]):
     sample: int
     data: Data
+    """Replace it, as with a crop, but do not write into it."""
     key: int
 
     @cached_property

@@ -1,24 +1,19 @@
 """Decoded media files by global sample number, for training tokenizers and the refiner."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 
 from megatron_ernie.data.draws import digest, draw, shuffled
 from megatron_ernie.errors import UserError
-
-if TYPE_CHECKING:
-    from megatron_ernie.media.file import MediaFile
-    from megatron_ernie.media.probe import Header
+from megatron_ernie.media.file import Header, MediaFile
 
 log = logging.getLogger(__name__)
 

@@ -17,6 +17,7 @@ from pydantic import (
 
 from megatron_ernie.checkpoint.settings import CheckpointSettings
 from megatron_ernie.data.settings import DataSettings
+from megatron_ernie.model.refiner_settings import RefinerSettings
 from megatron_ernie.model.settings import ModelSettings
 from megatron_ernie.parallel.settings import ParallelSettings
 from megatron_ernie.sequence.shapes import AudioShape, VisionShape
@@ -224,6 +225,7 @@ class Sections(Settings):
     elastic: ElasticSettings = ElasticSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     logging: LoggingSettings = LoggingSettings()
+    refiner: RefinerSettings = RefinerSettings()
 
     @model_validator(mode="before")
     @classmethod

@@ -1,0 +1,185 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from benchmarks.ranks import run_ranks
+from megatron_ernie.errors import UserError
+from megatron_ernie.media.file import MediaFile
+from megatron_ernie.parallel.world import World
+from megatron_ernie.tokenizers.fit_settings import FitSettings
+from megatron_ernie.training.fit import Job, fit
+from megatron_ernie.training.folder import hold
+from megatron_ernie.training.pool import Pool
+
+SETTINGS = FitSettings(steps=6, global_batch=5, lr=0.01, warmup_steps=2, checkpoint_every=2, valid_every=3)
+
+
+@pytest.fixture
+def files(tmp_path):
+    """Seven items of two shapes."""
+    for number in range(7):
+        np.save(tmp_path / f"{number}.npy", np.random.default_rng(number).normal(size=(2 + number % 2, 4)))
+    return [(MediaFile(tmp_path / f"{number}.npy"), None) for number in range(7)]
+
+
+def decode(file, header, variant):
+    return np.load(file.path).astype(np.float32) + (variant or 0) % 7 / 10
+
+
+def train(world, folder, files, settings=SETTINGS, seed=0, fail_at=None, phase="first", precision="fp32"):
+    """An autoencoder with noise, a loss of the whole step, and a discriminator from step 3."""
+    job = Job(folder, world, seed=seed, precision=precision)
+    with job.seeded("toy"):
+        network, critic = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)), nn.Linear(4, 1)
+
+    def losses(step):
+        if step.number == fail_at:
+            raise KeyboardInterrupt
+        total = 0
+        for items in step.by_shape():
+            real = step.stack(item.data for item in items)
+            fake = network(real + step.stack(item.random.random(item.data.shape, np.float32) for item in items))
+            total = total + fake.mean(1).sum(0)
+            yield {"loss": (fake - real).square().mean((1, 2)), f"rows/{real.shape[1]}": torch.ones(len(items))}
+            if step.number >= 3:
+                verdict = critic(fake)
+                fooled = (F.softplus(verdict) + F.softplus(-critic(real))).mean((1, 2))
+                yield {"loss": -verdict.mean((1, 2)), "discriminator": fooled}
+        yield {"loss": (step.sum(total) / step.count).exp().sum() * step.random.random() * len(step.items)}
+
+    def measure(step):
+        yield {"mean": torch.tensor([item.data.mean() for item in step.items])}
+
+    fit(job, phase, settings, network, Pool(files, decode, seed, 2), losses, (Pool(files, decode), measure), critic)
+    return torch.cat([weight.detach().flatten() for weight in (*network.parameters(), *critic.parameters())])
+
+
+def metrics(folder):
+    lines = map(json.loads, (folder / "first/metrics.jsonl").read_text().splitlines())
+    return [{name: value for name, value in line.items() if name != "items_per_s"} for line in lines]
+
+
+def test_steps_are_those_of_a_plain_loop_with_two_optimizers(tmp_path, files):
+    def build():
+        torch.manual_seed(0)
+        return nn.Linear(4, 4), nn.Linear(4, 1)
+
+    def losses(step):
+        for item in step.items:
+            verdict = critic(network(torch.from_numpy(item.data)))
+            yield {"loss": 9 * verdict.square().mean(), "discriminator": F.softplus(verdict).mean()}
+
+    (network, critic), expected, pool = build(), build(), Pool(files, decode)
+    settings = FitSettings(steps=3, global_batch=2, lr=0.1, warmup_steps=0, decay_fraction=0)
+    fit(Job(tmp_path), "first", settings, network, pool, losses, discriminator=critic, discriminator_lr=0.05)
+
+    optimizers = [
+        torch.optim.AdamW([{"params": each.weight}, {"params": each.bias, "weight_decay": 0}], lr, (0.9, 0.95))
+        for each, lr in zip(expected, (0.1, 0.05), strict=True)
+    ]
+    for start in (0, 2, 4):
+        for each, loss in zip(expected, (lambda x: 9 * x.square(), F.softplus), strict=True):
+            verdicts = [expected[1](expected[0](torch.from_numpy(pool[start + place]))) for place in (0, 1)]
+            total = sum(loss(verdict).mean() for verdict in verdicts) / 2
+            each.weight.grad, each.bias.grad = torch.autograd.grad(total, [each.weight, each.bias])
+            nn.utils.clip_grad_norm_(each.parameters(), 1)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close([network.state_dict(), critic.state_dict()], [each.state_dict() for each in expected])
+
+
+def train_at_two_batch_sizes(world, folder, files):
+    sizes = (5, 2)  # On three ranks: uneven shares, and a rank with no item.
+    return [train(world, folder / str(n), files, SETTINGS.model_copy(update={"global_batch": n})) for n in sizes]
+
+
+def test_three_ranks_give_one_rank_s_weights_and_metrics(tmp_path, files):
+    alone = train_at_two_batch_sizes(World(), tmp_path / "one", files)
+    ranks = run_ranks(3, train_at_two_batch_sizes, tmp_path / "three", files)
+    torch.testing.assert_close(ranks[0], alone)
+    torch.testing.assert_close(ranks[1:], ranks[:1] * 2, rtol=0, atol=0)
+    for size in ("5", "2"):
+        torch.testing.assert_close(
+            metrics(tmp_path / "three" / size), metrics(tmp_path / "one" / size), rtol=1e-5, atol=1e-6
+        )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("fail_at", [2, 4, 6])
+def test_resuming_is_exact(tmp_path, files, fail_at, precision):
+    whole = train(World(), tmp_path / "whole", files, precision=precision)
+    with pytest.raises(KeyboardInterrupt):
+        train(World(), tmp_path / "cut", files, fail_at=fail_at, precision=precision)
+    assert torch.equal(
+        train(World(), tmp_path / "cut", files, fail_at=None if fail_at == 2 else 2, precision=precision), whole
+    )
+    assert metrics(tmp_path / "cut") == metrics(tmp_path / "whole")
+
+
+def test_finished_phase_is_loaded_and_another_phase_trains(tmp_path, files):
+    first = train(World(), tmp_path, files)
+    assert torch.equal(
+        train(World(), tmp_path, files, SETTINGS.model_copy(update={"valid_every": 1}), fail_at=1), first
+    )
+    assert not torch.equal(train(World(), tmp_path, files, phase="second"), first)
+
+
+def test_validation_is_the_mean_over_plain_items(tmp_path, files):
+    train(World(), tmp_path, files)
+    validated = {line["step"]: line["valid/mean"] for line in metrics(tmp_path) if "valid/mean" in line}
+    assert validated == pytest.approx(dict.fromkeys((3, 6), np.mean([np.load(file.path).mean() for file, _ in files])))
+
+
+def test_changes_are_refused_by_name_and_nothing_is_lost(tmp_path, files):
+    train(World(), tmp_path, files)
+    before = metrics(tmp_path)
+    with pytest.raises(UserError, match=r"lr=0.01, not 0.5"):
+        train(World(), tmp_path, files, SETTINGS.model_copy(update={"lr": 0.5}))
+    with pytest.raises(UserError, match=r"run.seed=0, not 1"):
+        train(World(), tmp_path, files, seed=1)
+    np.save(files[3][0].path, np.zeros((3, 4)))
+    with pytest.raises(UserError, match="other training data"):
+        train(World(), tmp_path, files)
+    assert metrics(tmp_path) == before
+
+
+def test_damaged_checkpoint_is_named(tmp_path, files):
+    train(World(), tmp_path, files)
+    checkpoint = tmp_path / "first/checkpoint.safetensors"
+    checkpoint.write_bytes(checkpoint.read_bytes()[:-9])
+    with pytest.raises(UserError, match=r"checkpoint.safetensors is damaged"):
+        train(World(), tmp_path, files)
+
+
+def test_second_job_and_empty_data_are_refused(tmp_path, files):
+    with hold(tmp_path / "first"), pytest.raises(UserError, match="another job"):
+        train(World(), tmp_path, files)
+    with pytest.raises(UserError, match="holds no files"):
+        train(World(), tmp_path, [])
+
+
+def test_divergence_is_an_error_and_is_not_saved(tmp_path, files):
+    np.save(files[0][0].path, np.full((2, 4), np.nan))
+    with pytest.raises(UserError, match="diverged at step 1: loss is nan"):
+        train(World(), tmp_path, files, SETTINGS.model_copy(update={"global_batch": 7, "checkpoint_every": 1}))
+    assert not (tmp_path / "first/checkpoint.safetensors").exists()
+
+
+def fail_to_read_on_rank_one(world, folder, files):
+    def read(*arguments):
+        if world.rank == 1:
+            raise UserError("the disk is gone.")
+        return decode(*arguments)
+
+    with pytest.raises(UserError) as caught:
+        fit(Job(folder, world), "first", SETTINGS, nn.Linear(4, 4), Pool(files, read), None)
+    return str(caught.value)
+
+
+def test_one_rank_s_error_stops_all(tmp_path, files):
+    messages = run_ranks(2, fail_to_read_on_rank_one, tmp_path, files)
+    assert all(message.startswith("on rank 1, the disk is gone.") for message in messages)
