@@ -15,6 +15,7 @@ from megatron_ernie.cli.generate import generate
 from megatron_ernie.cli.import_ import import_
 from megatron_ernie.cli.inspect import inspect
 from megatron_ernie.cli.options import ConfigFile, Overrides
+from megatron_ernie.cli.serve import serve
 from megatron_ernie.config import read_config
 from megatron_ernie.errors import UserError
 from megatron_ernie.training.folder import RunFolder
@@ -56,6 +57,7 @@ data_app = typer.Typer(no_args_is_help=True, help="Look at data, or clean and to
 app.add_typer(tokenizer_app, name="tokenizer")
 app.add_typer(data_app, name="data")
 data_app.command()(inspect)
+tokenizer_app.command()(serve)
 
 app.command("import")(import_)
 app.command()(export)

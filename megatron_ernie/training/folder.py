@@ -23,6 +23,7 @@ VERSION = 1
 MAY_CHANGE = (
     *("run.dir", "run.device", "parallel.", "checkpoint.", "logging.", "data.train", "data.valid", "data.cache_dir"),
     *("train.steps", "train.tokens", "train.stop_at", "train.micro_batch", "train.valid_", "stages", "refiner."),
+    *("services.", "serve."),
 )
 """Keys, by their beginnings, that leave the steps already taken as they were. Training data is compared by content."""
 

@@ -22,6 +22,7 @@ from megatron_ernie.model.settings import ModelSettings
 from megatron_ernie.parallel.settings import ParallelSettings
 from megatron_ernie.sequence.shapes import AudioShape, VisionShape
 from megatron_ernie.settings import Settings
+from megatron_ernie.tokenizers.service.settings import ServeSettings, ServicesSettings
 from megatron_ernie.tokenizers.settings import TokenizerSettings
 
 MAX_MICRO_BATCH_TOKENS = 2**20
@@ -226,6 +227,8 @@ class Sections(Settings):
     checkpoint: CheckpointSettings = CheckpointSettings()
     logging: LoggingSettings = LoggingSettings()
     refiner: RefinerSettings = RefinerSettings()
+    services: ServicesSettings = ServicesSettings()
+    serve: ServeSettings = ServeSettings()
 
     @model_validator(mode="before")
     @classmethod

@@ -1,0 +1,1 @@
+"""Media tokenizers as gRPC services, and the trainer's client for them."""
