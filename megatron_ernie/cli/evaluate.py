@@ -53,7 +53,7 @@ def evaluate(
         loaded = load(model, device=device, precision=precision, tp=tp, ep=ep)
         tasks = [task for each in held_out.tasks.values() for task in each[:limit]]
         requests = task_requests(loaded, tasks, max_tokens, stop or ())
-        if held_out.texts:
+        if held_out.texts or held_out.prepared:
             results |= measure_loss(loaded, held_out, seq_len, limit, display.working)
         if tasks:
             results |= measure_accuracy(loaded, tasks, requests, display.working)

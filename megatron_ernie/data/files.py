@@ -53,7 +53,7 @@ def find_files(pattern: str, key: str) -> list[Path]:
 
 def list_files(pattern: str, key: str) -> list[Path]:
     """As `find_files`, but a flaw in one file is left for its reader to find."""
-    path = Path(os.path.expanduser(pattern))  # noqa: PTH111 (Path.expanduser raises on a name such as ~old.txt)
+    path = _expanded(pattern)
     with reading(path):
         matches = _matches(path)
         if not matches:
@@ -73,6 +73,16 @@ def list_files(pattern: str, key: str) -> list[Path]:
         hint = f" {archive.name} is compressed. {UNPACK}" if archive else ""
         log.warning("%s: left out of %s, as not in a known format: %s.%s", key, pattern, names, hint)
     return files + media
+
+
+def find_matches(pattern: str) -> list[Path]:
+    """The files and folders that `pattern` itself names."""
+    with reading(path := _expanded(pattern)):
+        return _matches(path)
+
+
+def _expanded(pattern: str) -> Path:
+    return Path(os.path.expanduser(pattern))  # noqa: PTH111 (Path.expanduser raises on a name such as ~old.txt)
 
 
 def _matches(path: Path) -> list[Path]:

@@ -1,21 +1,28 @@
-"""The texts and tasks that a model is evaluated on."""
+"""The texts, media and tasks that a model is evaluated on."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_ernie.data.cache import cache_folder
-from megatron_ernie.data.corpus import Progress, distinct, files_named, stage
+from megatron_ernie.data.catalog import Item, open_catalogs
 from megatron_ernie.data.draws import DRAWS, digest
+from megatron_ernie.data.encoded import MediaEncoder
+from megatron_ernie.data.entries import Entry
 from megatron_ernie.data.files import Format, format_of, map_file
-from megatron_ernie.data.index import Indexer, bundle_files
+from megatron_ernie.data.holdings import Holdings, Indexing, Progress, distinct, find, stage
 from megatron_ernie.data.megatron import MegatronPair
+from megatron_ernie.data.prepared import Prepared, texts_in
 from megatron_ernie.data.readers import read_documents
+from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.data.shard import Shard
 from megatron_ernie.data.survey import survey_files
 from megatron_ernie.data.tasks import holds_tasks, read_tasks
+from megatron_ernie.media.file import MediaFile
 
 if TYPE_CHECKING:
+    from megatron_ernie.data.stream import ValidStream
+    from megatron_ernie.tokenizers.bundle import Tokenizers
     from megatron_ernie.tokenizers.text import TextTokenizer
 
 
@@ -25,23 +32,48 @@ class HeldOut:
     def __init__(
         self, patterns: Sequence[str], text_key: str, cache_dir: Path | None, progress: Progress | None = None
     ) -> None:
-        self._text_key, self._cache, self._progress = text_key, cache_folder(cache_dir), progress
-        paths = distinct(files_named(pattern, "--data", self._cache, text_key) for pattern in patterns)
+        self._text_key, cache = text_key, cache_folder(cache_dir)
+        found = [find(pattern, "--data", cache, text_key) for pattern in patterns]
+        paths = distinct(each.texts for each in found)
         self.tasks = {path: list(read_tasks(path)) for path in paths if holds_tasks(path, text_key)}
 
         texts, report = [path for path in paths if path not in self.tasks], stage(progress, "Reading")
-        record = self._cache / "surveys" / digest([str(path.absolute()) for path in texts], text_key)
+        record = cache / "surveys" / digest([str(path.absolute()) for path in texts], text_key)
         self.texts = survey_files(texts, text_key, record, lambda done: report(done / len(texts))) if texts else []
+        catalogs = open_catalogs(distinct(each.records for each in found), cache, report)
+        self.prepared = list(map(Prepared, distinct(each.prepared for each in found)))
+        self._held = Holdings(self.texts, catalogs, self.prepared)
+        self.modalities = self._held.modalities
+        """Of all but the tasks. Captions count as text."""
+        settings = DataSettings.model_validate({"train": patterns, "text_key": text_key})
+        self._indexing = Indexing(settings, cache, progress)
 
     def index(self, tokenizer: "TextTokenizer") -> list[Shard]:
-        """The texts' tokens, exactly as a run has them when it names the same files in `data.valid`."""
-        indexer = Indexer(self._cache / "indexes", tokenizer, self._text_key, variants=1)
-        indexes = indexer.index(bundle_files(self.texts, DRAWS), stage(self._progress, "Indexing"))
-        return [index.valid for index in indexes]
+        """The tokens of the documents that are only text."""
+        return [index.valid for index in self._indexing.text([(self._held, DRAWS)], tokenizer)[0]]
+
+    def stream(self, tokenizers: "Tokenizers", seq_len: int, frame_window: int = 4) -> "ValidStream | None":
+        """What a run validates on when it names the same files in `data.valid`. Tasks are no part of it."""
+        from megatron_ernie.data.assemble import assemble
+
+        entry = Entry(0, "--data", None, None, "both", self._held)
+        indexed = assemble(lambda _: [], [entry], 0, self._indexing, MediaEncoder(tokenizers), frame_window)
+        return indexed.valid_stream(seq_len, 0)
+
+    def transcripts(self) -> list[tuple[MediaFile, str]]:
+        """Each sound that has a caption, in an order of which any prefix is a fair sample. Prepared data has none."""
+        pairs = (record.parts for catalog in self._held.catalogs for record in catalog.records() if record.paired)
+        sounds = [
+            (item.draw, text, item.file)
+            for item, text in pairs
+            if isinstance(item, Item) and isinstance(text, str) and text and item.header.modality == "audio"
+        ]
+        return [(file, text) for _, text, file in sorted(sounds, key=lambda sound: sound[:2])]
 
     def count_bytes(self, tokenizer: "TextTokenizer") -> int:
-        """The size of the texts in UTF-8. That of a Megatron pair is the size of what its ids decode to."""
-        size = 0
+        """The size of the texts in UTF-8. That of stored ids is the size of what they decode to."""
+        (prepared,) = self._indexing.text([(Holdings(prepared=self.prepared), DRAWS)], tokenizer)
+        size = sum(len(text.encode()) for index in prepared for text in texts_in(index.valid, tokenizer))
         for path, _ in self.texts:
             if format_of(path) is Format.MEGATRON:
                 pair = MegatronPair(path)

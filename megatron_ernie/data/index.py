@@ -1,21 +1,20 @@
 """Turns data files into shards in the cache: text is tokenized, and Megatron pairs get a table and stay in place."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from filelock import Timeout
 
-from megatron_ernie.data.cache import locked, publishing, read_manifest, write_manifest
+from megatron_ernie.data.cache import Advance, Job, Manifest, provide, read_manifest
 from megatron_ernie.data.draws import DRAWS, digest, draw, draws
 from megatron_ernie.data.files import map_file
 from megatron_ernie.data.megatron import MegatronPair
 from megatron_ernie.data.readers import read_documents
-from megatron_ernie.data.shard import Shard, ShardWriter
+from megatron_ernie.data.shard import Shard, ShardWriter, load_shards, token_type
 from megatron_ernie.data.survey import DataFile, TextTally, megatron_draws
 from megatron_ernie.errors import UserError
 
@@ -77,20 +76,10 @@ class Indexer:
         for bundle in bundles:
             self._check_ids(bundle.files[0])
         entries = [self._entry(bundle) for bundle in bundles]
-        missing = {entry: bundle for entry, bundle in zip(entries, bundles, strict=True) if not _is_whole(entry)}
-        total, done = sum(bundle.size for bundle in missing.values()), 0
-
-        def advance(size: int) -> None:
-            nonlocal done
-            done += size
-            report(done / total)
-
-        # Passing over what another process is building lets the ranks of a node share the work.
-        for wait in (False, True):
-            for entry, bundle in list(missing.items()):
-                with suppress(Timeout), locked(entry, wait):
-                    self._build(bundle, entry, advance)
-                    del missing[entry]
+        jobs = (
+            Job(each.size, partial(self._tabulate if each.is_megatron else self._tokenize, each)) for each in bundles
+        )
+        provide(dict(zip(entries, jobs, strict=True)), report)
         return [_load(bundle, entry) for bundle, entry in zip(bundles, entries, strict=True)]
 
     def _check_ids(self, file: DataFile) -> None:
@@ -106,46 +95,21 @@ class Indexer:
         variants = 1 if bundle.is_megatron or bundle.cutoff == DRAWS else self.variants
         return self.folder / digest(contents, bundle.cutoff, self.tokenizer.fingerprint, variants)
 
-    def _build(self, bundle: Bundle, entry: Path, advance: Callable[[int], None]) -> None:
-        if _is_whole(entry):
-            advance(bundle.size)
-            return
-        fill = self._tabulate if bundle.is_megatron else self._tokenize
-        with publishing(entry) as draft:
-            _finish(draft, fill(bundle, draft, advance))
-
-    def _tokenize(self, bundle: Bundle, draft: Path, advance: Callable[[int], None]) -> list[ShardWriter]:
-        dtype = "<u2" if self.tokenizer.vocab_size <= 2**16 else "<i4"
-        valid = ShardWriter(draft, "valid", dtype)
-        train = [ShardWriter(draft, f"train{variant}", dtype) for variant in range(self.variants)]
-        for texts, text_draws in self._batches(bundle):
-            held_out = text_draws < bundle.cutoff
-            if held_out.any():
-                valid.add_tokens(*self.tokenizer.encode(list(compress(texts, held_out))))
-            if kept := list(compress(texts, ~held_out)):
-                for variant, writer in enumerate(train):
-                    seeds = draws(variant, text_draws[~held_out]).tolist() if self.tokenizer.dropout else None
-                    writer.add_tokens(*self.tokenizer.encode(kept, seeds))
+    def _tokenize(self, bundle: Bundle, draft: Path, advance: Advance) -> Manifest:
+        writer = TextWriter(draft, self.tokenizer, self.variants)
+        for texts, text_draws in in_batches(self._documents(bundle)):
+            writer.add(texts, text_draws, bundle.cutoff)
             advance(sum(map(len, texts)))
-        return [valid, *train]
+        return writer.finish()
 
-    def _batches(self, bundle: Bundle) -> Iterator[tuple[list[str], np.ndarray]]:
-        """The bundle's documents and their draws, about `BATCH_CHARACTERS` at a time."""
-        texts, text_draws, size = [], [], 0
+    def _documents(self, bundle: Bundle) -> Iterator[tuple[str, int]]:
         for file in bundle.files:
             tally = TextTally()
-            for text in read_documents(file.path, self.text_key):
-                texts.append(text)
-                text_draws.append(tally.add(text))
-                size += len(text)
-                if size >= BATCH_CHARACTERS:
-                    yield texts, np.array(text_draws, np.uint64)
-                    texts, text_draws, size = [], [], 0
+            yield from ((text, tally.add(text)) for text in read_documents(file.path, self.text_key))
             if tally.survey().content != file.survey.content:
                 raise UserError(f"{file.path} changed while it was being indexed. Start again once it is complete.")
-        yield texts, np.array(text_draws, np.uint64)
 
-    def _tabulate(self, bundle: Bundle, draft: Path, advance: Callable[[int], None]) -> list[ShardWriter]:
+    def _tabulate(self, bundle: Bundle, draft: Path, advance: Advance) -> Manifest:
         (file,) = bundle.files
         pair = MegatronPair(file.path)
         ids = map_file(pair.bin, pair.dtype.str)
@@ -157,29 +121,53 @@ class Indexer:
             valid.add_rows(starts[held_out], lengths[held_out])
             train.add_rows(starts[~held_out], lengths[~held_out])
             advance(int(sizes.sum()))
-        return [valid, train]
+        return {"shards": [valid.finish(), train.finish()]}
 
 
-def _finish(draft: Path, writers: list[ShardWriter]) -> None:
-    for writer in writers:
-        writer.finish()
-    manifest = {
-        "shards": [(writer.name, writer.dtype, writer.positions) for writer in writers],
-        "bytes": {path.name: path.stat().st_size for path in draft.iterdir()},
-    }
-    write_manifest(draft, manifest)
+class TextWriter:
+    """Writes the shards "valid", "train0", "train1" and so on."""
+
+    def __init__(self, draft: Path, tokenizer: "TextTokenizer", variants: int) -> None:
+        self._tokenizer, dtype = tokenizer, token_type(tokenizer.vocab_size)
+        self._valid = ShardWriter(draft, "valid", dtype)
+        self._train = [ShardWriter(draft, f"train{variant}", dtype) for variant in range(variants)]
+
+    def add(self, texts: Sequence[str], text_draws: np.ndarray, cutoff: int = 0) -> None:
+        held_out = text_draws < cutoff
+        if held_out.any():
+            self._valid.add_tokens(*self._tokenizer.encode(list(compress(texts, held_out))))
+        if kept := list(compress(texts, ~held_out)):
+            for variant, writer in enumerate(self._train):
+                seeds = draws(variant, text_draws[~held_out]).tolist() if self._tokenizer.dropout else None
+                writer.add_tokens(*self._tokenizer.encode(kept, seeds))
+
+    def finish(self) -> Manifest:
+        return {"shards": [writer.finish() for writer in (self._valid, *self._train)]}
 
 
-def _is_whole(entry: Path) -> bool:
-    """Cleaners of scratch disks remove old files one by one, so a published entry can still lack some."""
-    sizes = {entry / name: size for name, size in read_manifest(entry).get("bytes", {}).items()}
-    return bool(sizes) and all(path.exists() and path.stat().st_size == size for path, size in sizes.items())
+def in_batches(documents: Iterable[tuple[str, int]]) -> Iterator[tuple[list[str], np.ndarray]]:
+    """Texts and their draws, about `BATCH_CHARACTERS` at a time."""
+    texts, text_draws, size = [], [], 0
+    for text, text_draw in documents:
+        texts.append(text)
+        text_draws.append(text_draw)
+        size += len(text)
+        if size >= BATCH_CHARACTERS:
+            yield texts, np.array(text_draws, np.uint64)
+            texts, text_draws, size = [], [], 0
+    yield texts, np.array(text_draws, np.uint64)
+
+
+def load_index(entry: Path, tokens: Sequence[Path] = (), valid_tokens: Path | None = None) -> Index:
+    """The tokens lie in the entry, unless files are named in which they stay."""
+    manifest = read_manifest(entry)
+    valid, *train = load_shards(entry, manifest["shards"], manifest["bytes"])
+    train = [replace(shard, tokens=path) for shard, path in zip(train, tokens, strict=False)] or train
+    return Index(entry.name, train, replace(valid, tokens=valid_tokens or valid.tokens))
 
 
 def _load(bundle: Bundle, entry: Path) -> Index:
-    in_place = MegatronPair(bundle.files[0].path).bin.absolute() if bundle.is_megatron else None
-    valid, *train = (
-        Shard(in_place or entry / f"{name}.tokens", dtype, entry / f"{name}.table", positions)
-        for name, dtype, positions in read_manifest(entry)["shards"]
-    )
-    return Index(entry.name, train, valid)
+    if not bundle.is_megatron:
+        return load_index(entry)
+    in_place = MegatronPair(bundle.files[0].path).bin.absolute()
+    return load_index(entry, [in_place], in_place)

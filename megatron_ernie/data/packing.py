@@ -1,6 +1,6 @@
-"""Packs one source's documents into numbered sequences, any of which is found in constant time.
+"""Packs text into numbered sequences, any of which is found in constant time.
 
-Think of the source as an endless tape of positions, one epoch after another, that is cut every `length` positions.
+Think of a source as an endless tape of positions, one epoch after another, that is cut every `length` positions.
 An epoch reads the documents in their stored order, starting from a random one. It is divided into windows of
 `WINDOW_SEQUENCES` sequences, and the documents of each window are shuffled. Since that moves no window's edges, a
 window is packed knowing nothing of the others. Last, the whole sequences of each epoch are shuffled.
@@ -8,8 +8,10 @@ window is packed knowing nothing of the others. Last, the whole sequences of eac
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from functools import lru_cache
 from itertools import accumulate
+from math import lcm
 from typing import NamedTuple
 
 import numpy as np
@@ -70,14 +72,15 @@ class Tape:
         self._length, self._seed = length, seed
         self._window = lru_cache(maxsize=8)(self._pack_window)
 
-    def sequence(self, number: int) -> Iterator[Span]:
-        """The full sequence `number`, in training order."""
-        epoch, begin, end = self._epoch_at(number * self._length)
-        first, last = -(-begin // self._length), end // self._length
-        # A sequence that two epochs share keeps its place between them.
-        if number < last:
-            number = first + shuffled(number - first, last - first, draw(self._seed, "sequences", epoch))
-        return self.read(number * self._length, (number + 1) * self._length)
+    def read_shuffled(self, begin: int, end: int) -> Iterator[Span]:
+        """The positions [begin, end) in training order, where the sequences of each epoch are shuffled."""
+        for number, low, high in _cut(begin, end, self._length):
+            epoch, epoch_begin, epoch_end = self._epoch_at(number * self._length)
+            first, last = -(-epoch_begin // self._length), epoch_end // self._length
+            # A sequence that two epochs share keeps its place between them.
+            if number < last:
+                number = first + shuffled(number - first, last - first, draw(self._seed, "sequences", epoch))
+            yield from self.read(number * self._length + low, number * self._length + high)
 
     def read(self, begin: int, end: int) -> Iterator[Span]:
         """What lies at the positions [begin, end) of the tape. A span keeps a file open, so do not collect them."""
@@ -116,3 +119,59 @@ class Tape:
         order = draws(draw(self._seed, "documents", epoch, window), np.arange(last - first)).argsort()
         rows[first:last] = rows[first:last].take(order, axis=0)
         return rows, np.concatenate([[0], (rows[:, 4] - rows[:, 3]).cumsum()]) + begin
+
+
+class TextShare(NamedTuple):
+    tape: Tape
+    share: Fraction
+    first: int
+    """The position on its tape at which this stage begins."""
+
+
+class MixedText:
+    """One endless tape of all the text. Each `length` positions come from one source, and the sources take turns."""
+
+    def __init__(self, sources: Sequence[TextShare], length: int) -> None:
+        self._sources, self._length = sources, length
+        self._edges = [0, *accumulate(whole_numbers([source.share for source in sources]))]
+
+    def read(self, begin: int, end: int) -> Iterator[Span]:
+        for number, low, high in _cut(begin, end, self._length):
+            (tape, _, first), own = self._turn(number)
+            start = (-(-first // self._length) + own) * self._length
+            yield from tape.read_shuffled(start + low, start + high)
+
+    def _turn(self, number: int) -> tuple[TextShare, int]:
+        """The source of sequence `number`, and how many it has given before."""
+        low, high = 0, len(self._sources)
+        while high - low > 1:
+            middle = (low + high) // 2
+            share, whole = self._edges[middle] - self._edges[low], self._edges[high] - self._edges[low]
+            is_lower, number = take_turns(number, share, whole)
+            low, high = (low, middle) if is_lower else (middle, high)
+        return self._sources[low], number
+
+
+def take_turns(number: int, share: int, whole: int) -> tuple[bool, int]:
+    """Whether turn `number` is the first side's, and how many turns its side has had before.
+
+    Of any first n turns, the first side gets its share of n, rounded.
+    """
+    earlier, remainder = divmod(number * share + whole // 2, whole)
+    return (True, earlier) if remainder + share >= whole else (False, number - earlier)
+
+
+def whole_numbers(shares: Sequence[Fraction]) -> list[int]:
+    """The least in the same ratios. With them no rounding drifts over a long run."""
+    whole = sum(shares)
+    scale = lcm(*((share / whole).denominator for share in shares))
+    return [int(share * scale / whole) for share in shares]
+
+
+def _cut(begin: int, end: int, length: int) -> Iterator[tuple[int, int, int]]:
+    """Each sequence that the positions [begin, end) touch, and the part of it that they cover."""
+    while begin < end:
+        number, low = divmod(begin, length)
+        high = min(length, low + end - begin)
+        yield number, low, high
+        begin += high - low

@@ -5,9 +5,11 @@ among the shard's positions, and the index of its first token. A last row holds 
 n + 1 positions, since its end is a target too.
 """
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +22,7 @@ class Shard:
     dtype: str
     table: Path
     positions: int
+    documents: int
 
 
 # Each map holds a file open, and a Mac allows a process only 256.
@@ -28,6 +31,22 @@ def open_shard(shard: Shard) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Maps the token ids, and the table's two columns."""
     table = map_file(shard.table, "<i8").reshape(-1, 2)
     return map_file(shard.tokens, shard.dtype), table[:, 0], table[:, 1]
+
+
+@lru_cache(maxsize=64)
+def mapped(owner: Any, name: str, dtype: Any) -> np.ndarray:
+    """The file `name` in the `folder` of `owner`."""
+    return map_file(owner.folder / name, dtype)
+
+
+def documents_of(shard: Shard) -> tuple[np.ndarray, np.ndarray]:
+    """Each document's first token, and its number of tokens."""
+    _, offsets, starts = open_shard(shard)
+    return starts[:-1], np.diff(offsets) - 1
+
+
+def token_type(vocab_size: int) -> str:
+    return "<u2" if vocab_size <= 2**16 else "<i4"
 
 
 class ShardWriter:
@@ -40,19 +59,29 @@ class ShardWriter:
     def add_tokens(self, ids: np.ndarray, lengths: np.ndarray) -> None:
         """Adds documents of `lengths`, whose ids lie end to end in `ids`."""
         self.add_rows(self._written + lengths.cumsum() - lengths, lengths)
-        _append(self._tokens, ids.astype(self.dtype))
+        append(self._tokens, ids.astype(self.dtype))
         self._written += len(ids)
 
     def add_rows(self, starts: np.ndarray, lengths: np.ndarray) -> None:
         """Adds documents whose ids are already in a file."""
         sizes = lengths + 1
-        _append(self._table, np.stack([self.positions + sizes.cumsum() - sizes, starts], axis=1, dtype="<i8"))
+        append(self._table, np.stack([self.positions + sizes.cumsum() - sizes, starts], axis=1, dtype="<i8"))
         self.positions += int(sizes.sum())
 
-    def finish(self) -> None:
-        _append(self._table, np.array([self.positions, 0], "<i8"))
+    def finish(self) -> tuple[str, str, int]:
+        """Returns what `load_shards` needs to know of it."""
+        append(self._table, np.array([self.positions, 0], "<i8"))
+        return self.name, self.dtype, self.positions
 
 
-def _append(path: Path, values: np.ndarray) -> None:
+def load_shards(folder: Path, shards: Iterable[tuple[str, str, int]], sizes: Mapping[str, int]) -> list[Shard]:
+    """The finished shards of a folder whose files have those `sizes`."""
+    return [
+        Shard(folder / f"{name}.tokens", dtype, folder / f"{name}.table", positions, sizes[f"{name}.table"] // 16 - 1)
+        for name, dtype, positions in shards
+    ]
+
+
+def append(path: Path, values: np.ndarray) -> None:
     with path.open("ab") as file:
         file.write(values.tobytes())

@@ -2,27 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from megatron_ernie.data.draws import draw, spread
-from megatron_ernie.data.packing import Span, Tape
+from megatron_ernie.data.classes import MediaClass
+from megatron_ernie.data.documents import Composer
+from megatron_ernie.data.draws import draws, spread
+from megatron_ernie.data.packing import MixedText, Span, Tape, take_turns
 from megatron_ernie.data.shard import Shard
+from megatron_ernie.data.windows import Pick, Windows, spread_evenly
 from megatron_ernie.sequence.batch import Batch
-from megatron_ernie.sequence.layout import Piece, lay_out
+from megatron_ernie.sequence.document import Document, Piece
+from megatron_ernie.sequence.layout import lay_out
 
 PADDING = -1
 """The sample number of a sequence with nothing in it."""
-
-
-class Source(NamedTuple):
-    variants: list[list[Shard]]
-    """Its shards, once for each dropout variant."""
-    share: int
-    """Its weight in the mixture, as a whole number so that no rounding drifts over a long run."""
 
 
 class Shape(NamedTuple):
@@ -35,19 +30,25 @@ class Shape(NamedTuple):
 
 
 class Stream(ABC):
-    def __init__(self, shape: Shape) -> None:
-        self._shape = shape
+    def __init__(self, shape: Shape, composer: Composer | None) -> None:
+        self._shape, self._composer = shape, composer
         self._start, self._end = np.array([shape.start_id]), np.array([shape.end_id])
 
-    def batch(self, samples: Sequence[int]) -> Batch:
+    def batch(self, samples: Sequence[int], level: float = 0.0) -> Batch:
         """One row for each sample number, on the CPU. The number -1 gives a row of padding."""
+        return lay_out(self.documents(samples, level), self._shape.seq_len, self._shape.mtp_depth)
+
+    def documents(self, samples: Sequence[int], level: float = 0.0) -> list[list[Piece | Document]]:
+        """What each sample holds. `level` is the place in the series of vision tokenizers, fractions included."""
         if min(samples, default=0) < PADDING:
             raise IndexError(f"There is no sample {min(samples)}.")
-        rows = [[] if sample == PADDING else list(map(self._piece, self._spans(int(sample)))) for sample in samples]
-        return lay_out(rows, self._shape.seq_len, self._shape.mtp_depth)
+        contents = [((), ()) if sample == PADDING else self._contents(int(sample)) for sample in samples]
+        picks = [picks for picks, _ in contents]
+        media = self._composer.documents(picks, level) if self._composer else [[] for _ in picks]
+        return [[*documents, *map(self._piece, spans)] for documents, (_, spans) in zip(media, contents, strict=True)]
 
     @abstractmethod
-    def _spans(self, sample: int) -> Iterable[Span]: ...
+    def _contents(self, sample: int) -> tuple[Sequence[Pick], Iterable[Span]]: ...
 
     def _piece(self, span: Span) -> Piece:
         """Position i of a document reads entry i of (start id, tokens, end id), and predicts those after it."""
@@ -61,70 +62,71 @@ class Stream(ABC):
 
 
 class TrainStream(Stream):
-    """Endless and full. Each sequence comes from one source, and the sources take turns by their shares."""
+    """Endless. Without media, sample n is the n-th sequence of the text."""
 
-    def __init__(self, sources: Sequence[Source], shape: Shape, seed: int) -> None:
-        super().__init__(shape)
-        self._tapes = [Tape(source.variants, shape.seq_len, draw(seed, index)) for index, source in enumerate(sources)]
-        self._edges = [0, *accumulate(source.share for source in sources)]
+    def __init__(self, text: MixedText, windows: Windows | None, shape: Shape, composer: Composer) -> None:
+        super().__init__(shape, composer if windows else None)
+        self._text, self._windows = text, windows
 
-    def _spans(self, sample: int) -> Iterable[Span]:
-        # Halve the sources until one is left. Of any first n samples, the lower half gets its share of n, rounded.
-        low, high = 0, len(self._tapes)
-        while high - low > 1:
-            middle = (low + high) // 2
-            share, whole = self._edges[middle] - self._edges[low], self._edges[high] - self._edges[low]
-            earlier, remainder = divmod(sample * share + whole // 2, whole)
-            if remainder + share >= whole:
-                sample, high = earlier, middle
-            else:
-                sample, low = sample - earlier, middle
-        return self._tapes[low].sequence(sample)
+    def _contents(self, sample: int) -> tuple[Sequence[Pick], Iterable[Span]]:
+        if not self._windows:
+            return (), self._text.read(sample * self._shape.seq_len, (sample + 1) * self._shape.seq_len)
+        picks, ranges = self._windows.sequence(sample)
+        return picks, (span for begin, end in ranges for span in self._text.read(begin, end))
 
 
 class ValidStream(Stream):
-    """Every position once, in `sequences` samples. Only the last has padding, and any prefix is a fair sample."""
+    """Every position once, in `sequences` samples, of which any prefix is a fair sample.
 
-    def __init__(self, shards: Sequence[Shard], shape: Shape) -> None:
-        super().__init__(shape)
+    Text has sequences of its own, so that its loss does not depend on the media beside it.
+    """
+
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        shape: Shape,
+        classes: Sequence[MediaClass] = (),
+        composer: Composer | None = None,
+    ) -> None:
+        super().__init__(shape, composer)
         self._tape = Tape([shards], shape.seq_len, seed=0)
         self._positions = sum(shard.positions for shard in shards)
-        self.sequences = -(-self._positions // shape.seq_len)
+        self._text_sequences = -(-self._positions // shape.seq_len)
+        self._media, self._leading = _pack_all(classes, shape.seq_len)
+        self.sequences = self._text_sequences + len(self._media)
 
-    def _spans(self, sample: int) -> Iterable[Span]:
+    def _contents(self, sample: int) -> tuple[Sequence[Pick], Iterable[Span]]:
         if sample >= self.sequences:
             raise IndexError(f"There is no sample {sample} among {self.sequences} validation sequences.")
+        # First come a sequence of text and those that hold every class, however small. Then both take turns.
+        text = min(1, self._text_sequences)
+        if sample < text:
+            return (), self._text(sample)
+        if sample < (head := text + self._leading):
+            return self._media[sample - text], ()
+        is_text, number = take_turns(sample - head, self._text_sequences - text, self.sequences - head)
+        return ((), self._text(text + number)) if is_text else (self._media[self._leading + number], ())
+
+    def _text(self, number: int) -> Iterable[Span]:
         length = self._shape.seq_len
         full = self._positions // length
-        begin = (spread(sample, full) if sample < full else sample) * length
+        begin = (spread(number, full) if number < full else number) * length
         return self._tape.read(begin, min(begin + length, self._positions))
 
 
-@dataclass(frozen=True)
-class IndexedCorpus:
-    """A corpus whose tokens are on disk."""
-
-    sources: list[Source]
-    valid: list[Shard]
-    start_id: int
-    end_id: int
-    fingerprint: str
-    """Changes with the training documents, their tokens or their weights, and not with paths, times or formats."""
-    valid_fingerprint: str = ""
-    """The same for `data.valid`."""
-
-    @property
-    def train_tokens(self) -> int:
-        """The positions in the first epoch of every source."""
-        return sum(shard.positions for source in self.sources for shard in source.variants[0])
-
-    @property
-    def valid_tokens(self) -> int:
-        return sum(shard.positions for shard in self.valid)
-
-    def train_stream(self, seq_len: int, mtp_depth: int, seed: int) -> TrainStream:
-        return TrainStream(self.sources, Shape(seq_len, mtp_depth, self.start_id, self.end_id), seed)
-
-    def valid_stream(self, seq_len: int, mtp_depth: int) -> ValidStream | None:
-        shape = Shape(seq_len, mtp_depth, self.start_id, self.end_id)
-        return ValidStream(self.valid, shape) if self.valid_tokens else None
+def _pack_all(classes: Sequence[MediaClass], seq_len: int) -> tuple[list[list[Pick]], int]:
+    """The sequences of all documents in order, and how many at the start it takes to hold every class."""
+    picks = [
+        Pick(source, 0, row, seed)
+        for number, source in enumerate(classes)
+        for row, seed in enumerate(draws(number, np.arange(source.counts[0])).tolist())
+    ]
+    lengths = [length for source in classes for length in source.documents(0)["length"].tolist()]
+    packed = spread_evenly(lengths, -(-sum(lengths) // seq_len), seq_len)
+    leading, others, held = [], [], set()
+    for place in range(len(packed)):
+        sequence = [picks[number] for number in packed[spread(place, len(packed))]]
+        sources = {pick.source for pick in sequence}
+        (others if sources <= held else leading).append(sequence)
+        held |= sources
+    return [*leading, *filter(None, others)], len(leading)

@@ -1,6 +1,7 @@
 """One pass over each file, which finds its flaws before any long work begins and names it by its content."""
 
 import hashlib
+import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -71,9 +72,13 @@ def _stamp(path: Path, text_key: str) -> tuple[str, float]:
     with reading(path):
         parts = [path, MegatronPair(path).bin] if format_of(path) is Format.MEGATRON else [path]
         stats = [part.stat() for part in parts]
+    stamp = digest(str(path.absolute()), text_key, list(map(marks, stats)))
+    return stamp, time.time() - max(stat.st_ctime for stat in stats)
+
+
+def marks(stat: os.stat_result) -> tuple[int, int, int, int]:
     # Tools such as `cp -p` and `rsync` restore the modification time, but nothing can restore the change time.
-    marks = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
-    return digest(str(path.absolute()), text_key, marks), time.time() - max(stat.st_ctime for stat in stats)
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def _survey_text(path: Path, text_key: str, report: Callable[[float], None]) -> Survey:

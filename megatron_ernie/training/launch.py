@@ -110,7 +110,7 @@ class Launch:
     def _open_data(self, corpus: Corpus, resources: ExitStack) -> None:
         world = self.world
         with world.together():
-            self.data = data = corpus.index(self.tokenizers.text, self.display.working)
+            self.data = data = corpus.index(self.tokenizers, self.display.working)
             self.streams = {stage.number: self._stream(stage) for stage in self.stages}
         contents = {"the content of data.train": data.fingerprint, "the content of data.valid": data.valid_fingerprint}
         world.agree(contents, "Give all nodes the same files.")

@@ -7,6 +7,7 @@ import numpy as np
 
 from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.data.settings import DataSettings
+from megatron_ernie.tokenizers.bundle import Tokenizers
 
 START, END, FILLER = 1, 2, 3
 
@@ -25,6 +26,12 @@ class CharacterTokenizer:
         if seeds is not None:
             texts = [self._fill(text, Random(seed)) for text, seed in zip(texts, seeds, strict=True)]
         return np.array([ord(c) for text in texts for c in text], np.int32), np.array(list(map(len, texts)), np.int64)
+
+    def decode(self, ids):
+        return "".join(chr(token) for token in ids if token != FILLER)
+
+    def save(self, folder):
+        folder.mkdir(parents=True, exist_ok=True)
 
     def _fill(self, text, random):
         return "".join(character + chr(FILLER) * (random.random() < self.dropout) for character in text)
@@ -49,7 +56,7 @@ def corpus(train, **settings):
 
 
 def index(train, tokenizer=None, **settings):
-    return corpus(train, **settings).index(tokenizer or CharacterTokenizer())
+    return corpus(train, **settings).index(Tokenizers(tokenizer or CharacterTokenizer()))
 
 
 def steps_of(documents):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from megatron_ernie.errors import UserError
+from megatron_ernie.tokenizers.bundle import Tokenizers
 from megatron_ernie.tokenizers.settings import TextTokenizerSettings
 from megatron_ernie.tokenizers.text import train_text_tokenizer
 from tests.data.support import corpus, first_epoch, index, steps_of, unique_texts, validation, write_jsonl
@@ -90,7 +91,7 @@ def test_real_text_comes_back_whole_through_a_trained_tokenizer(sample_data):
     texts = [json.loads(line)["text"] for path in paths for line in path.read_bytes().splitlines()]
     data = corpus(paths)
     tokenizer = train_text_tokenizer(data.sample_texts(20_000, 0), TextTokenizerSettings(vocab_size=600, dropout=0.1))
-    indexed = data.index(tokenizer)
+    indexed = data.index(Tokenizers(tokenizer))
 
     # Sequences longer than an epoch hold its documents uncut.
     ids = indexed.train_stream(3 * indexed.train_tokens, 0, seed=0).batch([0]).targets.flatten().numpy()

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from megatron_ernie.errors import UserError
+from megatron_ernie.tokenizers.bundle import Tokenizers
 from tests.data.support import (
     CharacterTokenizer,
     corpus,
@@ -37,7 +38,7 @@ def test_text_is_tokenized_once_and_nothing_is_written_beside_it(tmp_path, cache
     again = corpus(path)
     if file_age == "settled":
         monkeypatch.delattr("megatron_ernie.data.survey.read_documents")
-    assert first_epoch(again.index(tokenizer)) == steps_of(TEXTS)
+    assert first_epoch(again.index(Tokenizers(tokenizer))) == steps_of(TEXTS)
     assert tokenizer.batch_sizes == []
     assert list(tmp_path.iterdir()) == [path] and list(cache.rglob("*.tokens"))
 
@@ -84,7 +85,9 @@ def test_ids_past_16_bits_are_kept(tmp_path):
 def test_text_is_tokenized_in_bounded_batches_with_progress(tmp_path, monkeypatch):
     monkeypatch.setattr("megatron_ernie.data.index.BATCH_CHARACTERS", 100)
     tokenizer, heard = CharacterTokenizer(), []
-    indexed = corpus(write_jsonl(tmp_path / "a.jsonl", TEXTS)).index(tokenizer, lambda *news: heard.append(news))
+    indexed = corpus(write_jsonl(tmp_path / "a.jsonl", TEXTS)).index(
+        Tokenizers(tokenizer), lambda *news: heard.append(news)
+    )
     shares = [share for name, share in heard if name == "Indexing data"]
     assert first_epoch(indexed) == steps_of(TEXTS)
     assert max(tokenizer.batch_sizes) < 130
@@ -94,7 +97,7 @@ def test_text_is_tokenized_in_bounded_batches_with_progress(tmp_path, monkeypatc
 def test_a_file_that_changes_during_indexing_is_refused(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", ["old"])
     with pytest.raises(UserError, match=r"a\.jsonl changed while"):
-        corpus(path).index(CharacterTokenizer(), lambda *_: write_jsonl(path, ["new"]))
+        corpus(path).index(Tokenizers(CharacterTokenizer()), lambda *_: write_jsonl(path, ["new"]))
     assert first_epoch(index(write_jsonl(path, ["old"]))) == steps_of(["old"])
 
 
@@ -113,7 +116,8 @@ def test_a_killed_build_leaves_neither_a_lock_nor_half_an_index(tmp_path, cache,
     path = write_jsonl(tmp_path / "a.jsonl", TEXTS)
     script = (
         "import os, sys; from tests.data.support import *\n"
-        "corpus(sys.argv[1]).index(CharacterTokenizer(), lambda name, _: 'Index' in name and os.kill(os.getpid(), 9))"
+        "tokenizers = Tokenizers(CharacterTokenizer())\n"
+        "corpus(sys.argv[1]).index(tokenizers, lambda name, _: 'Index' in name and os.kill(os.getpid(), 9))"
     )
     assert subprocess.run([sys.executable, "-c", script, path], cwd=pytestconfig.rootpath).returncode == -signal.SIGKILL
     assert list(cache.rglob("*.draft/*.tokens"))

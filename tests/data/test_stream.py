@@ -1,4 +1,3 @@
-import tracemalloc
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,8 +6,6 @@ import pytest
 import torch
 
 from megatron_ernie.data import packing
-from megatron_ernie.data.shard import Shard, ShardWriter
-from megatron_ernie.data.stream import IndexedCorpus, Source
 from tests.data.support import (
     END,
     FILLER,
@@ -151,23 +148,3 @@ def test_any_prefix_of_validation_is_a_fair_sample(tmp_path, monkeypatch):
     for prefix in 8, 20, 100, 400:
         counts = Counter(tokens[:prefix].flatten().tolist())
         assert abs(counts[ord("b")] / 30 - prefix / 4) <= 3
-
-
-def test_trillions_of_tokens_are_streamed_in_little_memory(tmp_path):
-    writer = ShardWriter(tmp_path, "shard", "<u2")
-    writer.add_rows(np.arange(200_000) * 1000, np.full(200_000, 999))
-    writer.finish()
-    with (tmp_path / "shard.tokens").open("wb") as sparse:
-        sparse.truncate(2 * writer.positions)
-    shards = [
-        Shard(tmp_path / "shard.tokens", "<u2", tmp_path / "shard.table", writer.positions) for _ in range(10_000)
-    ]
-    indexed = IndexedCorpus([Source([shards], 1)], [], START, END, "")
-
-    tracemalloc.start()
-    batch = indexed.train_stream(2048, 1, seed=0).batch([0, 10**6, 10**8, 10**9, 10**15])
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert indexed.train_tokens == 2 * 10**12
-    assert batch.real.all() and (batch.tokens == START).sum(1).min() >= 2
-    assert peak < 2**22

@@ -23,7 +23,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 def peers_first_loss(peer, config):
     """transformers' loss on the run's first batch, one document at a time."""
-    corpus = Corpus(config.data).index(open_model(config.run.dir).tokenizer)
+    corpus = Corpus(config.data).index(open_model(config.run.dir).tokenizers)
     batch = corpus.train_stream(config.train.seq_len, 0, config.run.seed).batch(range(config.train.global_batch))
     starts = (batch.positions[..., 0].flatten() == 0).nonzero()[1:, 0]
     with torch.no_grad():

@@ -6,6 +6,7 @@ import torch
 
 import megatron_ernie
 from megatron_ernie.data.corpus import Corpus
+from megatron_ernie.tokenizers.bundle import Tokenizers
 from megatron_ernie.tokenizers.text import load_text_tokenizer
 from tests.support.training import read_metrics
 
@@ -58,7 +59,7 @@ def test_english_and_chinese_are_learnt_better_than_by_bigrams_with_all_experts(
     ]
     folder = job.train(*overrides)
     tokenizer = load_text_tokenizer(folder / "tokenizers" / "text")
-    corpus = Corpus(job.config(*overrides).data).index(tokenizer)
+    corpus = Corpus(job.config(*overrides).data).index(Tokenizers(tokenizer))
     valid = corpus.valid_stream(128, 0)
     train = pairs(corpus.train_stream(128, 0, seed=0), corpus.train_tokens // 128)
     bigrams = kneser_ney_loss(train, pairs(valid, valid.sequences), tokenizer.vocab_size)

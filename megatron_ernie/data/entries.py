@@ -1,0 +1,149 @@
+"""The entries of `data.train` and `data.valid`: their files, the first pass over them, and what is held out."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import NamedTuple
+
+from megatron_ernie.data.catalog import Catalog, open_catalogs
+from megatron_ernie.data.draws import DRAWS, digest
+from megatron_ernie.data.files import Format, format_of
+from megatron_ernie.data.holdings import Found, Holdings, Progress, distinct, find, stage
+from megatron_ernie.data.megatron import MegatronPair
+from megatron_ernie.data.prepared import Prepared
+from megatron_ernie.data.readers import read_documents
+from megatron_ernie.data.records import read_records
+from megatron_ernie.data.settings import DataSettings, Direction, SourceSettings
+from megatron_ernie.data.survey import DataFile, survey_files
+from megatron_ernie.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_FILES_TO_TRY = 16
+
+
+class Entry(NamedTuple):
+    """Becomes a `Source`."""
+
+    number: int
+    path: str
+    name: str | None
+    weight: Fraction | None
+    direction: Direction
+    held: Holdings
+
+
+class Entries:
+    def __init__(self, settings: DataSettings, cache: Path) -> None:
+        self._settings, self.cache = settings, cache
+        keys = {entry.path: f"data.{key}" for key in ("valid", "train") for entry in getattr(settings, key)}
+        patterns = dict.fromkeys(entry.path for entry in (*settings.train, *settings.valid))
+        self._found = {pattern: self._find(pattern, keys[pattern]) for pattern in patterns}
+        self.texts = distinct(found.texts for found in self._found.values())
+        folders = distinct(found.prepared for found in self._found.values())
+        self.prepared = {folder.resolve(): Prepared(folder) for folder in folders}
+        self._files: dict[Path, DataFile] | None = None
+        self._catalogs: dict[tuple[Path, ...], list[Catalog]] = {}
+        self._progress: Progress | None = None
+
+    def survey(self, progress: Progress | None = None) -> dict[Path, DataFile]:
+        if self._files is not None:
+            return self._files
+        self._progress, text_key = progress, self._settings.text_key
+        report, total = stage(progress, "Reading"), sum(len(found.texts) for found in self._found.values())
+        files: list[DataFile] = []
+        for pattern, (paths, _, _) in self._found.items():
+            if paths:
+                record = self.cache / "surveys" / digest(str(Path(pattern).absolute()), text_key)
+                files.extend(survey_files(paths, text_key, record, lambda done: report((len(files) + done) / total)))
+        self._files = {file.path: file for file in files}
+        self._warn_of_overlap()
+        return self._files
+
+    def train(self, apart: bool = False) -> list[Entry]:
+        """Without weights or names all text is one source, and a file counts once, unless entries must stay `apart`."""
+        settings = self._settings.train
+        if not apart and not any(entry.weight or entry.name for entry in settings):
+            return self._pooled(settings, "data.train")
+        weights: dict[tuple[str, str | None, Direction], Fraction] = {}
+        for entry in settings:
+            key = entry.path, entry.name, entry.direction
+            weights[key] = weights.get(key, 0) + Fraction(str(entry.weight or 0))
+        return [
+            Entry(number, path, name, weight or None, direction, self._hold(self._found[path]))
+            for number, ((path, name, direction), weight) in enumerate(weights.items())
+        ]
+
+    def valid(self) -> list[Entry]:
+        return self._pooled(self._settings.valid, "data.valid")
+
+    def everything(self, valid: bool = False) -> Holdings:
+        """All of `data.train`, or of `data.valid`."""
+        entries = self.valid() if valid else self.train()
+        files = {file.path.resolve(): file for entry in entries for file in entry.held.files}
+        catalogs = dict.fromkeys(catalog for entry in entries for catalog in entry.held.catalogs)
+        prepared = dict.fromkeys(folder for entry in entries for folder in entry.held.prepared)
+        return Holdings(list(files.values()), list(catalogs), list(prepared))
+
+    def cutoff(self) -> int:
+        """Training documents whose draw is below this are held out: `valid_fraction` of them, and at least one."""
+        fraction = self._settings.valid_fraction
+        if not fraction:
+            return 0
+        entries = self.train()
+        lowest = min(low for entry in entries for low, _ in entry.held.draw_ranges)
+        cutoff = max(int(fraction * DRAWS), lowest + 1)
+        for entry in entries:
+            if all(high < cutoff for _, high in entry.held.draw_ranges):
+                raise UserError(
+                    f"data.valid_fraction={fraction} holds out whole documents, and leaves none of {entry.path} to "
+                    "train on (a .txt file is one document). Add documents, lower it, or name data.valid instead."
+                )
+        return cutoff
+
+    def _find(self, pattern: str, key: str) -> Found:
+        found = find(pattern, key, self.cache, self._settings.text_key)
+        for path in found.texts[:_FILES_TO_TRY]:
+            if format_of(path) is Format.MEGATRON:
+                MegatronPair(path)
+            else:
+                next(text for text in read_documents(path, self._settings.text_key) if not text.isspace())
+        for path in found.records[:_FILES_TO_TRY]:
+            next(read_records(path))
+        return found
+
+    def _pooled(self, settings: Sequence[SourceSettings], key: str) -> list[Entry]:
+        """One entry for all files of text, then what else each has that no earlier one has in the same direction."""
+        texts = Found(distinct(self._found[entry.path].texts for entry in settings), [], [])
+        first = next((number for number, entry in enumerate(settings) if self._found[entry.path].texts), 0)
+        entries = [Entry(first, key, None, None, "both", self._hold(texts))]
+        seen: dict[Direction, set[Path]] = defaultdict(set)
+        for number, entry in enumerate(settings):
+            _, *kinds = self._found[entry.path]
+            earlier = seen[entry.direction]
+            records, prepared = ([path for path in paths if path.resolve() not in earlier] for paths in kinds)
+            earlier.update(path.resolve() for path in (*records, *prepared))
+            held = self._hold(Found([], records, prepared))
+            entries.append(Entry(number, entry.path, None, None, entry.direction, held))
+        return [entry for entry in entries if any(entry.held)]
+
+    def _hold(self, found: Found) -> Holdings:
+        files, records = self.survey(), tuple(found.records)
+        if records not in self._catalogs:
+            self._catalogs[records] = open_catalogs(records, self.cache, stage(self._progress, "Reading"))
+        prepared = [self.prepared[folder.resolve()] for folder in found.prepared]
+        return Holdings([files[path] for path in found.texts], self._catalogs[records], prepared)
+
+    def _warn_of_overlap(self) -> None:
+        train, valid = self.everything(), self.everything(valid=True)
+        contents = {*(file.survey.content for file in train.files), *(each.content for each in train.catalogs)}
+        firsts = (each.record(0) for each in valid.catalogs if each.content in contents)
+        both = [
+            *(file.path for file in valid.files if file.survey.content in contents),
+            *(item.file.path for record in firsts for item in record.items),
+            *(each.folder for each in valid.prepared if each in train.prepared),
+        ]
+        if both:
+            log.warning("%s is in both data.train and data.valid, so the validation loss will be too low.", both[0])
