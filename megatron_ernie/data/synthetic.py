@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw
 from megatron_ernie.media.write import image_bytes, sound_bytes, video_bytes
 from megatron_ernie.sequence.shapes import HOP, SAMPLE_RATE
 
-VERSION = 1
+VERSION = 2
 """Names the shards in the cache, so it changes whenever what is made here does."""
 
 SIDE, FRAMES, FPS = 32, 9, 12

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageCms, ImageSequence
 
 from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import MOST_FRAME_PIXELS, MOST_IMAGE_PIXELS, Header, MediaFile
-from megatron_ernie.media.view import Shot, View, on_white
+from megatron_ernie.media.view import Box, Shot, View, on_white
 
 log = logging.getLogger(__name__)
 
@@ -55,8 +55,8 @@ def probe_image(file: MediaFile) -> Header:
 
 def image_shots(file: MediaFile, view: View) -> Iterator[Shot]:
     with _opened(file) as image:
-        render = partial(_render, file, image, _orientation(image), view)
-        image.draft(None, view.enough(*image.size))
+        _, box = image.draft(None, view.enough(*image.size)) or (None, None)
+        render = partial(_render, file, image, box, _orientation(image), view)
         for until in _frame_ends(image) if _is_animated(image) else [0.0]:
             yield Shot(until, render)
 
@@ -89,6 +89,8 @@ def _frame_ends(image: Image.Image) -> Iterator[float]:
     """Steps through an animation, and gives the second at which each frame ends."""
     milliseconds = 0.0
     for frame in ImageSequence.Iterator(image):
+        if frame.tell() == 0 and frame.info.get("default_image"):
+            continue  # What a PNG shows where animations are not played.
         frame.load()
         delay = frame.info.get("duration", 0)
         milliseconds += delay if delay > 10 else 100  # As browsers play it, which is what its maker saw.
@@ -103,10 +105,11 @@ def _orientation(image: Image.Image) -> int:
     return orientation if orientation in _UPRIGHT else 1
 
 
-def _render(file: MediaFile, image: Image.Image, orientation: int, view: View) -> Image.Image:
+def _render(file: MediaFile, image: Image.Image, box: Box | None, orientation: int, view: View) -> Image.Image:
+    """`box` is what the picture fills of a JPEG that was decoded small, whose sides were rounded up."""
     with _decoding(file):
         profile = image.info.get("icc_profile")
-        image = _opaque(image)
+        image = _opaque(image if box is None else image.resize(image.size, Image.Resampling.BICUBIC, box))
         image = view.take(image.transpose(_UPRIGHT[orientation]) if orientation > 1 else image)
         # Editors leave the RGB profile on a picture that they made grey, and it then says nothing.
         fits = profile and profile[16:20] == _PROFILE_SPACES[image.mode]

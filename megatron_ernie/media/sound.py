@@ -8,7 +8,16 @@ import numpy as np
 from av.container import InputContainer
 
 from megatron_ernie.errors import UserError
-from megatron_ernie.media.container import check_index, first_second, frames_from, is_mp4, opened, prepare, seconds_of
+from megatron_ernie.media.container import (
+    check_index,
+    check_whole,
+    frames_from,
+    is_mp4,
+    opened,
+    prepare,
+    second_of,
+    seconds_of,
+)
 from megatron_ernie.media.file import Header, MediaFile
 from megatron_ernie.media.variant import Variation, variation
 from megatron_ernie.sequence.shapes import SAMPLE_RATE
@@ -24,21 +33,21 @@ _LEAD_SECONDS = 0.3
 
 def probe_sound(file: MediaFile, container: InputContainer) -> Header:
     stream = _sound_stream(file, container)
-    check_index(file, container, stream)
+    check_index(file, stream)
     declared = seconds_of(stream, stream.duration) or (container.duration or 0) / av.time_base
     kind = container.format.name
-    if stream.duration and (is_mp4(container) or kind == "flac" or stream.codec_context.name.startswith("pcm")):
+    if stream.duration and (is_mp4(container) or kind == "flac" or _is_raw(stream)):
         seconds = declared
     else:
         # Other headers guess from the bit rate, or count the padding. An MP3 that states its delay states its length.
         is_stated = kind.startswith("matroska") or (kind == "mp3" and bool(stream.start_time))
         file.check_seconds(declared if is_stated else 0)
         seconds = 0.0
-        for frame in container.decode(stream):
+        for frame in frames_from(stream, 0):
             seconds += frame.samples / frame.sample_rate
             file.check_seconds(seconds)
         if is_stated and len(container.streams) - len(container.streams.video) == 1:
-            _check_whole(file, seconds, declared)
+            check_whole(file, seconds, declared, _SLACK_SECONDS)
     file.check_seconds(seconds)
     if not seconds:
         raise UserError(f"{file} is empty: it holds no sound. Replace or remove it.")
@@ -89,9 +98,8 @@ def _sound_stream(file: MediaFile, container: InputContainer) -> av.AudioStream:
     return container.streams.audio[0]
 
 
-def _check_whole(file: MediaFile, seconds: float, expected: float) -> None:
-    if seconds < expected - _SLACK_SECONDS:
-        raise file.damaged(f"it ends after {seconds:.2f} of {expected:.2f} seconds")
+def _is_raw(stream: av.AudioStream) -> bool:
+    return stream.codec_context.name.startswith("pcm")
 
 
 def _chunks(file: MediaFile, header: Header, rate: int, first: int, count: int) -> Iterator[np.ndarray]:
@@ -100,10 +108,12 @@ def _chunks(file: MediaFile, header: Header, rate: int, first: int, count: int) 
         raise UserError(f"{file} is not a sound file. Give one here, such as a .wav, .flac or .mp3.")
     with opened(file) as container:
         stream, start = _sound_stream(file, container), first / rate - _LEAD_SECONDS
-        frames = frames_from(container, stream, start)
+        if container.format.name == "wav" and not _is_raw(stream):
+            start = 0  # FFmpeg would seek by the header's bit rate, which is often wrong.
+        frames = frames_from(stream, start)
         if (head := next(frames, None)) is None:
             raise file.damaged("its sound cannot be decoded")
-        position, end = round((head.time - first_second(stream)) * rate) if start > 0 else 0, first + count
+        position, end = round((second_of(stream, head) or 0) * rate) if start > 0 else 0, first + count
         for chunk in _resampled(chain([head], frames), rate):
             wanted = chunk[max(0, first - position) : end - position]
             if not np.isfinite(wanted).all():
@@ -113,7 +123,7 @@ def _chunks(file: MediaFile, header: Header, rate: int, first: int, count: int) 
             position += len(chunk)
             if position >= end:
                 return
-        _check_whole(file, position / rate, end / rate)
+        check_whole(file, position / rate, end / rate, _SLACK_SECONDS)
         yield np.zeros(end - max(position, first), np.float32)
 
 

@@ -1,7 +1,7 @@
 """Video, through FFmpeg."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import av
@@ -10,7 +10,19 @@ from av.container import InputContainer
 from av.video.reformatter import Colorspace, Interpolation, VideoReformatter
 from PIL import Image
 
-from megatron_ernie.media.container import check_index, first_second, frames_from, is_mp4, opened, prepare, seconds_of
+from megatron_ernie.media import hdr
+from megatron_ernie.media.container import (
+    check_index,
+    check_whole,
+    first_second,
+    frame_seconds,
+    frames_from,
+    is_mp4,
+    opened,
+    prepare,
+    second_of,
+    seconds_of,
+)
 from megatron_ernie.media.file import MOST_FRAME_PIXELS, Header, MediaFile
 from megatron_ernie.media.view import Shot, View, on_white
 
@@ -37,7 +49,7 @@ def video_stream(container: InputContainer) -> av.VideoStream | None:
 
 def probe_video(file: MediaFile, container: InputContainer, stream: av.VideoStream) -> Header:
     _prepare(file, stream)
-    check_index(file, container, stream)
+    check_index(file, stream)
     file.check_seconds((container.duration or 0) / av.time_base)
     # Only a decoded frame tells the rotation.
     first = next(container.decode(stream), None)
@@ -46,11 +58,11 @@ def probe_video(file: MediaFile, container: InputContainer, stream: av.VideoStre
     width, height = max(1, round(first.width * (stream.sample_aspect_ratio or 1))), first.height
     if _turn(first)[0] == 0:
         width, height = height, width
-    if is_mp4(container) and stream.frames and stream.duration:
-        frames, seconds = (
-            sum(not entry.is_discard for entry in stream.index_entries),
-            seconds_of(stream, stream.duration),
-        )
+    if is_mp4(container) and stream.frames:
+        frames = sum(not entry.is_discard for entry in stream.index_entries)
+        # The header's duration is that of decoding, which is shorter where the rate varies.
+        container.seek((stream.start_time or 0) + (stream.duration or 0), stream=stream)
+        seconds = max(_measure(container.demux(stream), stream)[1], frame_seconds(stream, first.duration))
     else:
         frames, seconds = _count_packets(file, stream.index)
     file.check_seconds(seconds)
@@ -63,29 +75,25 @@ def video_shots(file: MediaFile, header: Header, view: View, start: float) -> It
         if (stream := video_stream(container)) is None:
             raise file.damaged("it holds no video")
         _prepare(file, stream)
-        render, origin = partial(_render, VideoReformatter(), view), first_second(stream)
-        shown, until = None, 0.0
-        for frame in frames_from(container, stream, start):
+        render, shown, until = partial(_render, VideoReformatter(), view), None, 0.0
+        for frame in frames_from(stream, start):
             if frame.is_corrupt:
                 raise file.damaged(f"the frame at {until:.2f} s is broken")
-            # AVI has no times of presentation, and FFmpeg's guesses are out of order where frames are.
-            ticks = frame.dts if container.format.name == "avi" else frame.pts
-            begins = until if ticks is None else seconds_of(stream, ticks) - origin
+            stated = None if shown and _is_steady(stream) else second_of(stream, frame)
+            begins = until if stated is None else stated
             if shown:
                 yield Shot(begins, partial(render, shown))
-            shown, until = frame, begins + _duration(stream, frame.duration)
-        if shown is None or until < header.seconds - max(_SLACK_SECONDS, header.seconds / header.frames * 2):
-            raise file.damaged(f"it ends after {until:.2f} of {header.seconds:.2f} seconds")
+            shown, until = frame, begins + frame_seconds(stream, frame.duration)
+        if shown is None:
+            raise file.damaged("its frames cannot be decoded")
+        check_whole(file, until, header.seconds, max(_SLACK_SECONDS, 2 * header.seconds / max(1, header.frames)))
         yield Shot(math.inf, partial(render, shown))
 
 
 def _prepare(file: MediaFile, stream: av.VideoStream) -> None:
     prepare(file, stream)
     file.check_pixels(stream.width, stream.height, MOST_FRAME_PIXELS)
-
-
-def _duration(stream: av.VideoStream, ticks: int | None) -> float:
-    return seconds_of(stream, ticks) or 1 / float(stream.guessed_rate or 25)
+    stream.codec_context.options = {"max_pixels": str(MOST_FRAME_PIXELS)}  # A stream may grow on the way.
 
 
 def _count_packets(file: MediaFile, index: int) -> tuple[int, float]:
@@ -93,19 +101,34 @@ def _count_packets(file: MediaFile, index: int) -> tuple[int, float]:
     with opened(file) as container:
         stream = container.streams[index]
         assert isinstance(stream, av.VideoStream)
-        frames, end, last = 0, 0.0, 0.0
-        for packet in container.demux():
-            ticks = packet.dts if packet.pts is None or container.format.name == "avi" else packet.pts
-            if packet.size and packet.stream is stream:
-                frames += 1
-                end = max(
-                    end, (end if ticks is None else seconds_of(stream, ticks)) + _duration(stream, packet.duration)
-                )
-            last = max(last, end, seconds_of(packet.stream, (ticks or 0) + (packet.duration or 0)))
-        declared = (container.duration or 0) / av.time_base
-        if container.format.name.startswith("matroska") and last < declared - _SLACK_SECONDS:
-            raise file.damaged(f"it ends after {last:.2f} of {declared:.2f} seconds")
-        return frames, end - first_second(stream)
+        frames, seconds, end = _measure(container.demux(), stream)
+        if container.format.name.startswith(("matroska", "flv")):
+            check_whole(file, end, (container.duration or 0) / av.time_base, _SLACK_SECONDS)
+        return frames, seconds
+
+
+def _measure(packets: Iterable[av.Packet], stream: av.VideoStream) -> tuple[int, float, float]:
+    """The frames of `stream` among the packets, the second of it at which they end, and the time that any ends."""
+    frames, latest, total, end = 0, (-math.inf, 0.0), 0.0, 0.0
+    is_avi = stream.container.format.name == "avi"
+    for packet in packets:
+        ticks = packet.dts if is_avi else packet.pts
+        end = max(end, seconds_of(packet.stream, (ticks or 0) + (packet.duration or 0)))
+        if packet.size and packet.stream is stream and not packet.is_discard:
+            duration = frame_seconds(stream, packet.duration)
+            frames, total = frames + 1, total + duration
+            if ticks is not None:
+                latest = max(latest, (seconds_of(stream, ticks) - first_second(stream), duration))
+    seconds = total if _is_steady(stream) else max(0, sum(latest))
+    if is_mp4(stream.container) and stream.frames:
+        # Where frames are reordered, the last has the duration of whichever is decoded in its place.
+        seconds = min(seconds, max(seconds_of(stream, stream.duration), latest[0] + frame_seconds(stream, None)))
+    return frames, seconds, max(end, seconds)
+
+
+def _is_steady(stream: av.VideoStream) -> bool:
+    """An MPEG program stream has one rate, and gives only some frames a time, which may be their neighbour's."""
+    return stream.container.format.name == "mpeg"
 
 
 def _turn(frame: av.VideoFrame) -> tuple[int, ...]:
@@ -120,15 +143,16 @@ def _render(reformatter: VideoReformatter, view: View, frame: av.VideoFrame) -> 
     # As players do: a file that names no matrix has that of HD television if it is of that size.
     is_hd = frame.colorspace == _UNSPECIFIED and (frame.width >= 1280 or frame.height > 576)
     has_alpha = any(component.is_alpha for component in frame.format.components)
+    is_hdr = frame.color_trc in (hdr.PQ, hdr.HLG)
     rgb = reformatter.reformat(
         frame,
         *view.enough(frame.width, frame.height),
-        format="rgba" if has_alpha else "rgb24",
+        format="rgb48le" if is_hdr else "rgba" if has_alpha else "rgb24",
         src_colorspace=Colorspace.ITU709 if is_hd else None,
         interpolation=_SCALING,
         threads=1,
     )
-    image = Image.fromarray(rgb.to_ndarray())
-    image = on_white(image) if has_alpha else image
+    image = Image.fromarray(hdr.to_srgb(rgb.to_ndarray(), frame.color_trc) if is_hdr else rgb.to_ndarray())
+    image = on_white(image) if image.mode == "RGBA" else image
     turn = _UPRIGHT.get(_turn(frame))
     return view.take(image if turn is None else image.transpose(turn))

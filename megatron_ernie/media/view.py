@@ -9,13 +9,16 @@ from megatron_ernie.media.file import Header
 from megatron_ernie.media.variant import Variation
 from megatron_ernie.sequence.shapes import Grid
 
+Box = tuple[float, float, float, float]
+"""Left, top, right and bottom."""
+
 _HEADROOM = 2
 """A decoder's own quick shrinking stops at this many times the wanted size, and a good filter does the rest."""
 
 
 class View(NamedTuple):
-    box: tuple[float, float, float, float]
-    """Left, top, right and bottom, as shares of the upright picture's sides."""
+    box: Box
+    """In shares of the upright picture's sides."""
     size: tuple[int, int]
     """Width and height."""
     detail: float

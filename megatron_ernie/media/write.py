@@ -22,6 +22,8 @@ WRITTEN: dict[Modality, tuple[str, ...]] = {
 }
 _SOUND_CODECS = {".wav": "pcm_s16le", ".flac": "flac", ".mp3": "libmp3lame"}
 _BT601 = 6
+# With its macroblock tree, x264 gave other bytes each time on a processor with AVX-512.
+_X264 = {"crf": "14", "x264-params": "mbtree=0:cpu-independent=1"}
 _EXACT = {"fflags": "+bitexact"}
 
 
@@ -92,7 +94,7 @@ def _gif(clip: np.ndarray, fps: float) -> bytes:
 def _mp4(clip: np.ndarray, fps: float) -> bytes:
     (_, height, width, _), output = clip.shape, io.BytesIO()
     with av.open(output, "w", "mp4", container_options=_EXACT) as container:
-        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "14"})
+        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), _X264)
         # Every player takes 4:2:0, but it has no odd sizes.
         layout = "yuv444p" if height % 2 or width % 2 else "yuv420p"
         stream.width, stream.height, stream.pix_fmt = width, height, layout
