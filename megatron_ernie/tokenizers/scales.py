@@ -26,7 +26,8 @@ def quantize(latent: Tensor, grids: Sequence[Grid], flips: Sequence[Tensor] | No
     """The scales of `latent`. `flips` marks, for each, the bits that enter the sum wrong, for later ones to correct."""
     scales, total = [], torch.zeros_like(latent)
     for number, grid in enumerate(grids):
-        residual = F.normalize(resize(latent - total.detach(), grid), dim=-1)
+        # The sum is not detached, so the gradient knows that a later scale undoes what an earlier one overdid.
+        residual = F.normalize(resize(latent - total, grid), dim=-1)
         bits = residual > 0 if flips is None else (residual > 0) ^ flips[number]
         total = add_scale(total, bits)
         if residual.requires_grad:

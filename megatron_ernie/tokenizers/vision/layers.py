@@ -13,6 +13,11 @@ from torch import Tensor, nn
 from megatron_ernie.sequence.shapes import TIME_STRIDE
 from megatron_ernie.tokenizers.vision.settings import HEAD_WIDTH
 
+CONVOLUTION_GAIN, TRANSFORMER_GAIN = 0.1, 0.2
+"""On what a block adds. At full strength, Adam's first steps drown the direct path from pixels to pixels."""
+DETAIL_GAIN, COLOUR_GAIN = 4.0, 2.0
+"""On how a pixel differs from its patch's mean, and from grey. Without them, every bit first learns brightness."""
+
 
 def inflation_taps(network: nn.Module) -> list[nn.Parameter]:
     """The weights that only clips use."""
@@ -68,7 +73,9 @@ class FromPixels(nn.Module):
         self.motion = nn.Parameter(torch.zeros(width, TIME_STRIDE * 3 * side**2))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        patches = fold(pixels, self.side)
+        patches = fold(pixels, self.side).unflatten(-1, (-1, 3))
+        patches = patches.mean(-2, keepdim=True).lerp(patches, DETAIL_GAIN)
+        patches = patches.mean(-1, keepdim=True).lerp(patches, COLOUR_GAIN).flatten(-2)
         first = self.still(patches[:, :1])
         if pixels.shape[1] == 1:
             return first
@@ -122,7 +129,7 @@ class ResidualBlock(nn.Module):
         self.first, self.second = CausalConvolution(width), CausalConvolution(width)
 
     def forward(self, values: Tensor) -> Tensor:
-        return values + self.second(F.silu(self.first(normalize(values))))
+        return values.add(self.second(F.silu(self.first(normalize(values)))), alpha=CONVOLUTION_GAIN)
 
 
 class Transformer(nn.Module):
@@ -153,8 +160,8 @@ class _TransformerLayer(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         heads = self.qkv(normalize(tokens)).unflatten(-1, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
-        tokens = tokens + self.out(_attend(heads).transpose(1, 2).flatten(2))
-        return tokens + self.mlp(normalize(tokens))
+        tokens = tokens.add(self.out(_attend(heads).transpose(1, 2).flatten(2)), alpha=TRANSFORMER_GAIN)
+        return tokens.add(self.mlp(normalize(tokens)), alpha=TRANSFORMER_GAIN)
 
 
 def _attend(heads: Tensor) -> Tensor:

@@ -68,7 +68,7 @@ class VisionTokenizerSettings(FitSettings, VisionArchitecture, TokenizerSource):
     """Steps on images. Frames of clips count as images."""
     video_steps: int = Field(default=5000, ge=0)
     """Further steps of the inflated tokenizer on clips and images, if the data has clips."""
-    lr: float = Field(default=5e-4, gt=0)
+    lr: float = Field(default=1e-3, gt=0)
     """The peak learning rate."""
     teacher: str | None = Field(default="facebook/dinov2-small", min_length=1)
     """The frozen DINOv2 model that the features learn to agree with: a hub name or a folder. Null turns it off."""
