@@ -14,12 +14,9 @@ from megatron_ernie.cli.export import export
 from megatron_ernie.cli.generate import generate
 from megatron_ernie.cli.import_ import import_
 from megatron_ernie.cli.inspect import inspect
-from megatron_ernie.cli.options import ConfigFile, Overrides
 from megatron_ernie.cli.serve import serve
-from megatron_ernie.config import read_config
+from megatron_ernie.cli.train import train, train_refiner, train_tokenizer
 from megatron_ernie.errors import UserError
-from megatron_ernie.training.folder import RunFolder
-from megatron_ernie.training.settings import Config
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -37,28 +34,18 @@ def ernie(
     """Train ultra-sparse mixtures of experts in the manner of ERNIE 5.0."""
 
 
-@app.command()
-def train(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Train a model. The same command again resumes its run.
-
-    On several ranks: torchrun --nproc-per-node N -m megatron_ernie train CONFIG
-    """
-    folder = RunFolder(config.parent)
-    # A run's own config speaks of the folder that it lies in, also after that was moved or copied.
-    home = [f"run.dir={folder.path.absolute()}"] if config == folder.config and folder.record.exists() else []
-    settings = read_config(Config, config, [*home, *(overrides or ())])
-    from megatron_ernie.training import run
-
-    run.train(settings)
-
-
 tokenizer_app = typer.Typer(no_args_is_help=True, help="Train tokenizers, or serve them to trainers.")
 data_app = typer.Typer(no_args_is_help=True, help="Look at data, or clean and tokenize it beforehand.")
+refiner_app = typer.Typer(no_args_is_help=True, help="Train the model that enlarges generated pictures.")
 app.add_typer(tokenizer_app, name="tokenizer")
+app.add_typer(refiner_app, name="refiner")
+refiner_app.command("train")(train_refiner)
+tokenizer_app.command("train")(train_tokenizer)
 app.add_typer(data_app, name="data")
 data_app.command()(inspect)
 tokenizer_app.command()(serve)
 
+app.command()(train)
 app.command("import")(import_)
 app.command()(export)
 app.command()(generate)

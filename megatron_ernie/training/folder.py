@@ -1,7 +1,8 @@
 """The run folder: whose it is, and what may change when its run resumes."""
 
 import math
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import zip_longest
 from pathlib import Path
@@ -14,7 +15,7 @@ from pydantic_core import to_jsonable_python
 from megatron_ernie.checkpoint.manifest import TOKENIZERS, newest_checkpoint, step_folders, step_of
 from megatron_ernie.config import config_text
 from megatron_ernie.errors import UserError
-from megatron_ernie.files import write_atomically
+from megatron_ernie.files import sync, write_atomically
 from megatron_ernie.training.recipe import Recipe
 from megatron_ernie.training.settings import Config, Sections
 
@@ -106,6 +107,18 @@ class RunFolder:
         lasting = config.model_copy(update={"train": config.train.model_copy(update={"stop_at": None})})
         with self.writing():
             write_atomically(self.config, config_text(lasting))
+
+    def keep(self, target: Path, save: Callable[[Path], None] | None) -> None:
+        """Make the folder `target` hold what `save` writes, never a part of it. Without `save`, remove it."""
+        draft = target.with_name(f".{target.name}.draft")
+        with self.writing():
+            shutil.rmtree(draft, ignore_errors=True)
+            if save:
+                save(draft)
+                sync(*draft.iterdir())
+            shutil.rmtree(target, ignore_errors=True)
+            if save:
+                draft.rename(target)
 
     def mark_saved(self) -> None:
         self._write(self._read().model_copy(update={"has_saved": True}))

@@ -12,8 +12,8 @@ from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.world import World
 from megatron_ernie.training import origin
 from megatron_ernie.training.elastic import check_elastic
-from megatron_ernie.training.fit import Job
 from megatron_ernie.training.folder import RunFolder
+from megatron_ernie.training.job import Job
 from megatron_ernie.training.memory import check_memory
 from megatron_ernie.training.progress import Display
 from megatron_ernie.training.provision import Provision

@@ -1,7 +1,6 @@
 """Giving a run its tokenizers: those of the model that it starts from, those named, or ones trained now."""
 
 import logging
-import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,15 +8,15 @@ from megatron_ernie.checkpoint.manifest import TOKENIZER, TOKENIZERS
 from megatron_ernie.checkpoint.stored import StoredModel
 from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.errors import UserError
-from megatron_ernie.files import sync
 from megatron_ernie.media.file import MediaFile
 from megatron_ernie.media.probe import Header
 from megatron_ernie.sequence.shapes import Modality
 from megatron_ernie.tokenizers.bundle import MEDIA_TOKENIZERS, MediaKind, MediaTokenizer, Tokenizers, open_tokenizers
 from megatron_ernie.tokenizers.settings import TextTokenizerSettings
 from megatron_ernie.tokenizers.text import TextTokenizer, load_text_tokenizer, train_text_tokenizer
-from megatron_ernie.training.fit import Job
+from megatron_ernie.training.audio import train_audio
 from megatron_ernie.training.folder import RunFolder
+from megatron_ernie.training.job import Job
 from megatron_ernie.training.settings import Sections
 from megatron_ernie.training.vision import train_vision
 
@@ -58,7 +57,7 @@ class Provision:
             settled = world.leads and self._is_settled(kind)
             if world.leads and not settled:
                 tokenizer = self._find(kind)
-            needed = not getattr(self.corpus, "modalities", set()).isdisjoint(MODALITIES[kind])
+            needed = self.has_data_for(kind)
         if world.share(needed and not settled and tokenizer is None):
             tokenizer = self._train(kind)
         with world.together():
@@ -69,7 +68,10 @@ class Provision:
         """Those of the codec that the run will have, known before any is trained. 0 if it will have none."""
         if codec := self._find("audio"):
             return codec.shape.levels
-        return self.config.tokenizers.audio.levels * ("audio" in getattr(self.corpus, "modalities", set()))
+        return self.config.tokenizers.audio.levels * self.has_data_for("audio")
+
+    def has_data_for(self, kind: MediaKind) -> bool:
+        return not self.corpus.modalities.isdisjoint(MODALITIES[kind])
 
     def items(self, kind: MediaKind, valid: bool = False) -> list[tuple[MediaFile, Header]]:
         return [item for modality in MODALITIES[kind] for item in self.corpus.media(modality, valid)]
@@ -80,16 +82,7 @@ class Provision:
 
     def _keep(self, kind: str, tokenizer: TextTokenizer | MediaTokenizer | None) -> None:
         """In place of what a launch left that ended before its first step."""
-        target = self.folder.tokenizer(kind)
-        draft = target.with_name(f".{kind}.draft")
-        with self.folder.writing():
-            shutil.rmtree(draft, ignore_errors=True)
-            if tokenizer:
-                tokenizer.save(draft)
-                sync(*draft.iterdir())
-            shutil.rmtree(target, ignore_errors=True)
-            if tokenizer:
-                draft.rename(target)
+        self.folder.keep(self.folder.tokenizer(kind), tokenizer.save if tokenizer else None)
 
     def _text(self) -> TextTokenizer:
         settings, report = self.config.tokenizers.text, self.job.display.working
@@ -116,8 +109,6 @@ class Provision:
         train, valid = self.items(kind), self.items(kind, valid=True)
         if kind == "vision":
             return train_vision(tokenizers.vision, train, valid, job)
-        from megatron_ernie.training.audio import train_audio
-
         return train_audio(tokenizers.audio, train, valid, job)
 
 

@@ -1,0 +1,71 @@
+"""Training a tokenizer or the refiner by itself, in a run's folder."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Literal
+
+from megatron_ernie.data.corpus import Corpus
+from megatron_ernie.errors import UserError
+from megatron_ernie.parallel.device import choose_device, choose_precision
+from megatron_ernie.parallel.world import join_world
+from megatron_ernie.tokenizers.bundle import MediaKind
+from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
+from megatron_ernie.training import origin, refiner
+from megatron_ernie.training.folder import RunFolder
+from megatron_ernie.training.job import Job
+from megatron_ernie.training.progress import Display
+from megatron_ernie.training.provision import Provision
+from megatron_ernie.training.settings import Sections
+
+
+def train_tokenizer(config: Sections, kind: Literal["text"] | MediaKind) -> None:
+    if path := getattr(config.tokenizers, kind).path:
+        raise UserError(f"tokenizers.{kind}={path} names one that is trained already. Remove it to train a new one.")
+    with _provision(config) as provision:
+        if kind == "text":
+            provision.text()
+        else:
+            _require_media(provision, kind, f"the {kind} tokenizer")
+            provision.media(kind)
+        provision.job.display.say(f"The {kind} tokenizer is in {provision.folder.tokenizer(kind)}")
+
+
+def train_refiner(config: Sections) -> None:
+    """It learns to undo the run's vision tokenizer, which is trained first if need be."""
+    with _provision(config) as provision:
+        job, folder = provision.job, provision.folder
+        _require_media(provision, "vision", "the refiner")
+        provision.media("vision")
+        with job.world.together():
+            tokenizer = VisionTokenizer.load(folder.tokenizer("vision"), job.device)
+        items = provision.items("vision"), provision.items("vision", valid=True)
+        trained = refiner.train_refiner(
+            config.refiner, tokenizer, *items, replace(job, folder=folder.fitting("refiner"))
+        )
+        with job.world.together():
+            if job.world.leads:
+                folder.keep(folder.refiner, trained.save)
+        job.display.say(f"The refiner is in {folder.refiner}")
+
+
+def _require_media(provision: Provision, kind: MediaKind, learner: str) -> None:
+    with provision.job.world.together():
+        if not provision.has_data_for(kind):
+            what = "images or video" if kind == "vision" else "sound"
+            raise UserError(f"data.train holds no {what} for {learner} to learn from. Add some.")
+
+
+@contextmanager
+def _provision(config: Sections) -> Iterator[Provision]:
+    with join_world() as world, Display(silent=not world.leads) as display, ExitStack() as resources:
+        folder = RunFolder(config.run.dir)
+        with world.together():
+            source, corpus = origin.find_source(config, folder), Corpus(config.data)
+            device = choose_device(config.run.device)
+            precision = choose_precision(config.train.precision, device)
+            if world.leads:
+                resources.enter_context(folder.claim(config))
+        yield Provision(
+            config, folder, corpus, source, Job(folder.path, world, device, precision, config.run.seed, display)
+        )
