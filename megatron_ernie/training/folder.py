@@ -22,7 +22,7 @@ from megatron_ernie.training.settings import Config, Sections
 VERSION = 1
 
 MAY_CHANGE = (
-    *("run.dir", "run.device", "parallel.", "checkpoint.", "logging.", "data.train", "data.valid", "data.cache_dir"),
+    *("run.dir", "run.device", "parallel.", "checkpoint.", "logging.", "data.train", "data.valid", "data.cache_"),
     *("train.steps", "train.tokens", "train.stop_at", "train.micro_batch", "train.valid_", "stages", "refiner."),
     *("services.", "serve."),
 )

@@ -4,12 +4,14 @@ from contextlib import ExitStack
 
 from megatron_ernie.checkpoint.manifest import Manifest, Position
 from megatron_ernie.data.corpus import Corpus
+from megatron_ernie.data.encoded import Encoders
 from megatron_ernie.data.stream import Stream
 from megatron_ernie.errors import UserError
 from megatron_ernie.model.layout import AXES, check_layout
 from megatron_ernie.parallel.device import choose_device, choose_precision, describe_kernels
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.world import World
+from megatron_ernie.tokenizers.service.connection import connect
 from megatron_ernie.training import origin
 from megatron_ernie.training.elastic import check_elastic
 from megatron_ernie.training.folder import RunFolder
@@ -22,8 +24,8 @@ from megatron_ernie.training.records import check_logging
 from megatron_ernie.training.settings import Config
 from megatron_ernie.training.trainer import Trainer
 
-PER_NODE = ("data.train", "data.valid", "data.cache_dir")
-"""Paths that may differ between nodes. The data's content may not."""
+PER_NODE = ("data.train", "data.valid", "data.cache_dir", "services.vision", "services.audio")
+"""Paths and addresses that may differ between nodes. The data's content may not."""
 
 
 class Launch:
@@ -100,6 +102,7 @@ class Launch:
         job = Job(self.folder.path, self.world, self.device, self.precision, self.config.run.seed, self.display)
         provision = Provision(self.config, self.folder, corpus, self.source, job)
         with self.world.together():
+            corpus.survey(self.display.working)
             _check_audio_levels(self.config, provision.audio_levels())
         self.tokenizers = provision.everything()
         with self.world.together():
@@ -108,10 +111,12 @@ class Launch:
             self._check_memory(self.vocab_size)
 
     def _open_data(self, corpus: Corpus, resources: ExitStack) -> None:
-        world = self.world
+        world, model = self.world, self.config.model
         with world.together():
-            self.data = data = corpus.index(self.tokenizers, self.display.working)
+            encoders = self._encoders(resources)
+            self.data = data = corpus.index(self.tokenizers, self.display.working, encoders, model.frame_window)
             self.streams = {stage.number: self._stream(stage) for stage in self.stages}
+            self.valid = {stage.number: data.valid_stream(stage.seq_len, model.mtp_depth) for stage in self.stages}
         contents = {"the content of data.train": data.fingerprint, "the content of data.valid": data.valid_fingerprint}
         world.agree(contents, "Give all nodes the same files.")
         with world.together():
@@ -121,9 +126,22 @@ class Launch:
                 self.folder.check_data(data.fingerprint)
         world.agree({"the newest checkpoint's step": self.steps.start - 1}, "run.dir must be on shared storage.")
 
+    def _encoders(self, resources: ExitStack) -> Encoders | None:
+        """Only the first rank of each replica loads data. It tokenizes on its own device, where no service does."""
+        if Mesh(self.layout, self.world, torch.device("meta"), self.config.model.kv_heads).replica.index:
+            return None
+        for kind, tokenizer in self.tokenizers.media().items():
+            if not getattr(self.config.services, kind):
+                tokenizer.to(self.device)
+        return resources.enter_context(connect(self.config.services, self.tokenizers))
+
     def _stream(self, stage: Stage) -> Stream:
-        config = self.config
-        return self.data.train_stream(stage.seq_len, config.model.mtp_depth, config.run.seed)
+        config, stages = self.config, self.recipe.stages
+        earlier = [(each.positions, each.mixture) for each in stages[: stage.number]]
+        longest = max(each.seq_len for each in stages)
+        return self.data.train_stream(
+            stage.seq_len, config.model.mtp_depth, config.run.seed, stage.mixture, earlier, longest
+        )
 
     def _stream_name(self, stage: Stage) -> str:
         """Samples count from 0 in each stage."""
@@ -141,6 +159,8 @@ class Launch:
             size = f"{'up to ' * bool(stage.ramp)}{stage.global_batch * stage.seq_len:,} tokens"
             epochs = f"{stage.positions / tokens:,.2f} epochs of {tokens:,} tokens"
             say(f"{name}{len(stage.steps):,} steps of {size}, or {epochs}")
+        if len(classes := self.data.describe(self.stages[0].seq_len, self.stages[0].mixture)) > 1:
+            say("\n".join(f"  {line}" for line in classes))
         if self.checkpoint:
             say(f"Resuming after step {self.start.step}, at sample {self.start.samples:,}, from {self.checkpoint}")
         elif self.source:

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 
 import torch
 
@@ -19,6 +20,9 @@ from megatron_ernie.training.progress import Display
 from megatron_ernie.training.records import Record, open_records
 from megatron_ernie.training.settings import Config
 from megatron_ernie.training.trainer import Metrics
+
+SERVED_AHEAD = 4
+"""Batches in the making at once where services tokenize. It hides their latency, and keeps several replicas busy."""
 
 
 def train(config: Config) -> None:
@@ -61,7 +65,8 @@ class Run:
 
     def train(self) -> None:
         config, display, profiler = self.config, self.launch.display, self._profiler()
-        with self.saver, closing(feed(self._orders(), self.trainer.mesh)) as batches:
+        ahead = SERVED_AHEAD if config.services.vision or config.services.audio else 1
+        with self.saver, closing(feed(self._orders(), self.trainer.mesh, ahead)) as batches:
             for step in self.steps:
                 began = time.perf_counter()
                 with profiler.step(step):
@@ -86,7 +91,7 @@ class Run:
         for step in self.steps:
             stage, position = self.recipe.stage_at(step), self._after(position)
             samples = range(position.samples - stage.batch_size(step), position.samples)
-            yield self.launch.streams[stage.number].batch, samples
+            yield partial(self.launch.streams[stage.number].batch, level=position.vision_level), samples
 
     def _after(self, position: Position) -> Position:
         """One step further in the data. A run that is made longer does not go back to an earlier vision tokenizer."""
@@ -116,10 +121,11 @@ class Run:
 
     def _validate(self) -> Metrics:
         stage = self.recipe.stage_at(self.position.step)
-        if (valid := self.launch.data.valid_stream(stage.seq_len, self.config.model.mtp_depth)) is None:
+        if (valid := self.launch.valid[stage.number]) is None:
             return {}
         size, samples = stage.global_batch, range(valid.sequences)[: self.config.train.valid_sequences]
-        orders = ((valid.batch, samples[start : start + size]) for start in samples[::size])
+        make = partial(valid.batch, level=round(self.position.vision_level))
+        orders = ((make, samples[start : start + size]) for start in samples[::size])
         metrics = self.trainer.evaluate(feed(orders, self.trainer.mesh), self.position.step)
         return {f"valid/{name}": value for name, value in metrics.items()}
 
