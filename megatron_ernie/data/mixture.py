@@ -10,9 +10,14 @@ from megatron_ernie.data.parts import INTERLEAVED, MediaShard
 from megatron_ernie.data.settings import Direction
 from megatron_ernie.data.shard import Shard
 from megatron_ernie.errors import UserError
+from megatron_ernie.sequence.shapes import MODALITIES
 
 Weights = Mapping[str, float]
-"""A stage's mixture, by the names or paths of the entries of `data.train`."""
+"""A stage's mixture, by the names or paths of the entries of `data.train`, or else by `CLASSES`."""
+
+MEDIA = MODALITIES[1:]
+CLASSES = ("text", *(f"{each}>text" for each in MEDIA), *(f"text>{each}" for each in MEDIA), "interleaved")
+"""By what the model reads and what it generates."""
 
 
 class Source(NamedTuple):
@@ -70,6 +75,9 @@ def ingredients_of(source: Source, classes: Sequence[MediaClass]) -> list[Ingred
 
 def mix(sources: Sequence[tuple[Source, list[Ingredient]]], weights: Weights | None) -> list[Ingredient]:
     """The classes of the sources that are on. A source's weight is divided among its classes by their sizes."""
+    entries = {key for source, _ in sources for key in (source.name, source.path)}
+    if weights is not None and weights.keys() <= set(CLASSES) and not weights.keys() <= entries:
+        return _by_class(mix(sources, None), weights)
     # A class of which nothing fits counts too, so that it is refused rather than passed over.
     sizes = [sum(max(each.positions, 1) for each in ingredients) for _, ingredients in sources]
     own = [source.weight or Fraction(size) for (source, _), size in zip(sources, sizes, strict=True)]
@@ -87,15 +95,33 @@ def mix(sources: Sequence[tuple[Source, list[Ingredient]]], weights: Weights | N
     return mixed
 
 
+def _by_class(mixed: Sequence[Ingredient], weights: Weights) -> list[Ingredient]:
+    """A class that the data lacks is passed over, so that one mixture serves any folder."""
+    classes = [each.name.partition(" ")[0] for each in mixed]
+    if unlisted := next((name for name in classes if name not in weights), None):
+        raise UserError(f"the data has the class {unlisted}, and the mixture no weight for it. Give one, or 0.")
+    own = {
+        name: sum(each.share for each, other in zip(mixed, classes, strict=True) if other == name) for name in classes
+    }
+    if not (total := sum(Fraction(str(weights[name])) for name in own)):
+        raise UserError(f"the mixture gives 0 to all that the data has: {', '.join(own)}. Raise one of them.")
+    factors = {name: Fraction(str(weights[name])) / total / share for name, share in own.items()}
+    scaled = (each._replace(share=each.share * factors[name]) for each, name in zip(mixed, classes, strict=True))
+    return [each for each in scaled if each.share]
+
+
 def _staged(sources: Sequence[Source], own: Sequence[Fraction], weights: Weights) -> list[Fraction]:
     """A path that several entries have is divided among them as their own weights say."""
     staged = [Fraction()] * len(sources)
-    for key, weight in weights.items():
+    for key, weight in sorted(weights.items(), key=lambda item: item[0] in CLASSES):
         numbers = [number for number, source in enumerate(sources) if source.name == key]
         numbers = numbers or [number for number, source in enumerate(sources) if Path(source.path) == Path(key)]
         if not numbers:
             known = ", ".join(dict.fromkeys(source.name or source.path for source in sources))
-            raise UserError(f"a stage's weights name {key}, which is no entry of data.train. Those are: {known}.")
+            raise UserError(
+                f"a mixture names {key}, which is no entry of data.train. Name only entries ({known}), or only "
+                f"classes ({', '.join(CLASSES)})."
+            )
         for number in numbers:
             staged[number] += Fraction(str(weight)) * (own[number] or 1) / sum(own[each] or 1 for each in numbers)
     if min(staged) < 0 or not any(staged):

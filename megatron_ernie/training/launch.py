@@ -2,6 +2,8 @@
 
 from contextlib import ExitStack
 
+import torch
+
 from megatron_ernie.checkpoint.manifest import Manifest, Position
 from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.data.encoded import Encoders

@@ -40,9 +40,8 @@ def train_refiner(config: Sections) -> None:
         with job.world.together():
             tokenizer = VisionTokenizer.load(folder.tokenizer("vision"), job.device)
         items = provision.items("vision"), provision.items("vision", valid=True)
-        trained = refiner.train_refiner(
-            config.refiner, tokenizer, *items, replace(job, folder=folder.fitting("refiner"))
-        )
+        job = replace(job, folder=folder.fitting("refiner"))
+        trained = refiner.train_refiner(config.refiner, tokenizer, *items, job)
         with job.world.together():
             if job.world.leads:
                 folder.keep(folder.refiner, trained.save)
@@ -66,6 +65,6 @@ def _provision(config: Sections) -> Iterator[Provision]:
             precision = choose_precision(config.train.precision, device)
             if world.leads:
                 resources.enter_context(folder.claim(config))
-        yield Provision(
-            config, folder, corpus, source, Job(folder.path, world, device, precision, config.run.seed, display)
-        )
+            corpus.survey(display.working)
+        job = Job(folder.path, world, device, precision, config.run.seed, display)
+        yield Provision(config, folder, corpus, source, job)

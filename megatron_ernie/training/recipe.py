@@ -46,7 +46,7 @@ class Recipe:
 
     def __init__(self, config: Sections) -> None:
         train, self.stages = config.train, list[Stage]()
-        carried = {"lr": config.optimizer.lr, "mixture": None, "parallel": config.parallel}
+        carried = {"lr": config.optimizer.lr, "parallel": config.parallel}
         values = {name: carried[name] if name in carried else getattr(train, name) for name in CARRIED}
         first, whole = 1, StageSettings.model_construct(steps=train.steps, tokens=train.tokens)
         for number, given in enumerate(config.stages or [whole]):

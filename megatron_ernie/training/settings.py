@@ -72,6 +72,8 @@ class TrainSettings(Settings):
     """[sequences, steps]: the batch begins with that many sequences, and grows to `global_batch` in that many steps."""
     micro_batch: PositiveInt = 1
     """Sequences in one pass through the model. It changes speed and memory, not the result."""
+    mixture: dict[str, NonNegativeFloat] | None = None
+    """Shares of the positions by class, such as `{text: 2, image>text: 1, text>image: 3}`, or by entry of the data."""
     precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
     """`auto` is bf16 where that is fast, else fp32. `fp8` is bf16 with FP8 routed experts, emulated on a CPU."""
     bias_speed: NonNegativeFloat = 1e-3
@@ -154,7 +156,7 @@ class StageSettings(Settings):
     schedule: ScheduleSettings | None = None
     """A new schedule, with the keys of `schedule`. It runs until a later stage names another."""
     mixture: dict[str, NonNegativeFloat] | None = None
-    """Weights by the name or path of an entry of `data.train`. Entries that are not listed rest."""
+    """As in `train`."""
     parallel: ParallelSettings | None = None
     """A new layout, with the keys of `parallel`. The run stops before it, to be started again on fitting ranks."""
 
@@ -162,8 +164,6 @@ class StageSettings(Settings):
     def _check(self) -> Self:
         if (self.steps is None) == (self.tokens is None):
             raise ValueError("a stage needs a length. Set either its steps or its tokens.")
-        if self.mixture is not None and not any(self.mixture.values()):
-            raise ValueError("its mixture has no weight above 0. Give one, or remove the key.")
         return self
 
 
