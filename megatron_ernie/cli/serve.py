@@ -1,5 +1,6 @@
 """`ernie tokenizer serve`."""
 
+import os
 import signal
 import time
 from contextlib import suppress
@@ -69,3 +70,5 @@ def serve(config: ConfigFile, overrides: Overrides = None) -> None:
         print(f"serving the {kind} tokenizer {tokenizer.fingerprint()} on {device} at {address}", flush=True)
         while True:
             time.sleep(1)
+    # A batch that nobody waits for may still be running, and a thread inside torch aborts an ordinary exit.
+    os._exit(0)

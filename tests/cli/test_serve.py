@@ -11,7 +11,7 @@ from megatron_ernie.cli.serve import ServeConfig
 from megatron_ernie.config import read_config
 from megatron_ernie.errors import UserError
 from megatron_ernie.tokenizers.audio.codec import AudioCodec
-from megatron_ernie.tokenizers.audio.settings import AudioCodecSettings
+from megatron_ernie.tokenizers.audio.settings import AudioArchitecture
 from megatron_ernie.tokenizers.bundle import Tokenizers
 from megatron_ernie.tokenizers.service.connection import connect
 from megatron_ernie.tokenizers.vision.settings import VisionArchitecture
@@ -41,7 +41,7 @@ def serve(monkeypatch):
 def test_services_give_the_bits_of_the_local_tokenizers_and_stop_on_sigterm(job, serve, tmp_path):
     torch.manual_seed(0)
     sizes = VisionArchitecture(stride=4, scales=(1, 2, 4), frames=5, widths=(16, 32), vit_width=32, vit_layers=1)
-    vision, audio = VisionTokenizer(sizes).eval(), AudioCodec(AudioCodecSettings(width=32, layers=1)).eval()
+    vision, audio = VisionTokenizer(sizes).eval(), AudioCodec(AudioArchitecture(width=32, layers=1)).eval()
     vision.save(tmp_path / "run/tokenizers/vision")
     audio.save(tmp_path / "codec")
     (tmp_path / "small.yaml").write_text("tokenizers: {audio: codec}\nserve: {port: 0, device: cpu}\n")

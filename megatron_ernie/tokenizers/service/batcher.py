@@ -29,8 +29,7 @@ class Batcher:
         self._running: list[Request] = []
         self._closed = False
         self._changed = threading.Condition()
-        self._thread = threading.Thread(target=self._work, name="tokenizer", daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._work, name="tokenizer", daemon=True).start()
 
     @property
     def stalled(self) -> bool:
@@ -47,11 +46,11 @@ class Batcher:
             if request in self._waiting:
                 self._waiting.remove(request)
 
-    def close(self, timeout: float) -> None:
+    def close(self) -> None:
+        """Does not wait for a running batch, which may never end."""
         with self._changed:
             self._closed = True
             self._changed.notify()
-        self._thread.join(timeout)
 
     def _work(self) -> None:
         while batch := self._gather():

@@ -189,7 +189,7 @@ class Replicas:
 def explain(error: grpc.RpcError) -> str:
     match error.code():
         case StatusCode.DEADLINE_EXCEEDED:
-            return "it did not answer within services.timeout"
+            return "it did not answer in time (see services.timeout)"
         case StatusCode.UNAUTHENTICATED:
             return (
                 f"the token is wrong or missing. Give its own in services.token_file or the variable {TOKEN_VARIABLE}"

@@ -62,7 +62,7 @@ class Server:
             yield address
         finally:
             server.stop(GRACE_SECONDS).wait()
-            methods.batcher.close(GRACE_SECONDS)
+            methods.batcher.close()
 
     def _bind(self, server: grpc.Server) -> Address:
         address = self.settings.address

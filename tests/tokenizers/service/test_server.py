@@ -134,7 +134,7 @@ def test_waiting_requests_share_a_bounded_batch_and_a_failure_reaches_only_its_o
         callers.map(batcher.run, requests[1:])
         eventually(lambda: len(batcher._waiting) == 4)
         encoder.go.set()
-    batcher.close(30)
+    batcher.close()
     assert encoder.batches == batches
     for number, request in enumerate(requests):
         if number == poisoned:
