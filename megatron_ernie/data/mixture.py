@@ -100,9 +100,9 @@ def _by_class(mixed: Sequence[Ingredient], weights: Weights) -> list[Ingredient]
     classes = [each.name.partition(" ")[0] for each in mixed]
     if unlisted := next((name for name in classes if name not in weights), None):
         raise UserError(f"the data has the class {unlisted}, and the mixture no weight for it. Give one, or 0.")
-    own = {
-        name: sum(each.share for each, other in zip(mixed, classes, strict=True) if other == name) for name in classes
-    }
+    own = dict.fromkeys(classes, Fraction())
+    for each, name in zip(mixed, classes, strict=True):
+        own[name] += each.share
     if not (total := sum(Fraction(str(weights[name])) for name in own)):
         raise UserError(f"the mixture gives 0 to all that the data has: {', '.join(own)}. Raise one of them.")
     factors = {name: Fraction(str(weights[name])) / total / share for name, share in own.items()}
