@@ -19,6 +19,7 @@ from megatron_ernie.tokenizers.vision.layers import Double, Halve, fold, unfold
 
 DETAIL_UNIT = 20.0
 """Of 255 levels. It gives the detail about the noise's variance."""
+EDGE_UNIT = 8.0
 TIME_FEATURES = 16
 
 
@@ -33,7 +34,7 @@ class Refiner(Network[RefinerSettings]):
         widths, patch = settings.widths, 3 * settings.factor**2
         self.multiple = 2 ** (len(widths) - 1)
         """Input pixels along the side of a position in the last stage."""
-        self.entry = nn.Linear(2 * patch, widths[0])
+        self.entry = nn.Linear(3 * patch, widths[0])
         self.down = nn.ModuleList(Stage(width, settings.blocks) for width in widths)
         self.shrink = nn.ModuleList(Halve(fine, coarse) for fine, coarse in pairwise(widths))
         self.grow = nn.ModuleList(Double(coarse, fine) for fine, coarse in pairwise(widths))
@@ -78,9 +79,15 @@ class Refiner(Network[RefinerSettings]):
         # so it need not carry the noise through, and sees no noise at time 0.
         share = time.view(-1, 1, 1, 1, 1)
         variance = share**2 + (1 - share) ** 2
-        inputs = torch.cat([state * (share / variance), enlarged / 64 - 2], -1)
+        inputs = torch.cat([state * (share / variance), enlarged / 128 - 1, self._edges(enlarged)], -1)
         rest = unfold(self._unet(fold(inputs, self.settings.factor), time), self.settings.factor)
         return state * ((2 * share - 1) / variance) + rest * variance.rsqrt()
+
+    def _edges(self, enlarged: Tensor) -> Tensor:
+        """How each pixel differs from those around it, which is faint beside its colour and slow to learn from that."""
+        reach, planes = self.settings.factor, enlarged.flatten(0, 1).movedim(-1, 1)
+        around = F.avg_pool2d(planes, 2 * reach + 1, stride=1, padding=reach, count_include_pad=False)
+        return (planes - around).movedim(1, -1).view_as(enlarged) / EDGE_UNIT
 
     def _unet(self, inputs: Tensor, time: Tensor) -> Tensor:
         height, width = inputs.shape[2:4]
