@@ -29,7 +29,7 @@ class RefinerSettings(FitSettings):
     """The most frames of a clip that a step trains on."""
     variants: PositiveInt = 16
     """Augmented copies of each file. They are cached, so fewer train faster on a small set."""
-    sampling_steps: PositiveInt = 4
-    """Passes through the network that refine a picture."""
-    temperature: float = Field(default=0.3, ge=0, le=1)
+    sampling_steps: PositiveInt = 2
+    """Passes through the network that refine a picture. More give a sharper one that is further from the truth."""
+    temperature: float = Field(default=0.5, ge=0, le=1)
     """The scale of the starting noise. 1 invents all the detail that the data has; less stays closer to the truth."""

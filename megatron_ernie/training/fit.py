@@ -16,8 +16,8 @@ Any number of ranks gives one rank's result within rounding, provided that no la
 
 import math
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
@@ -70,13 +70,14 @@ def fit(
     if discriminator is not None:
         learners["discriminator"] = Learner(discriminator.to(job.device), discriminator_lr or settings.lr, job.ranks)
     checkpoint = Checkpoint(folder / "checkpoint.safetensors", learners, _facts(job, settings, train, facts or {}))
-    with ExitStack() as resources:
+    with _explained(job), ExitStack() as resources:
         with world.together():
             if world.leads:
                 resources.enter_context(hold(folder))
             done = checkpoint.load()
         world.agree({"the saved step": done}, "Put run.dir on storage that all nodes share.")
-        records = [resources.enter_context(json_lines(folder / "metrics.jsonl", done))] if world.leads else []
+        with world.together():
+            records = [resources.enter_context(json_lines(folder / "metrics.jsonl", done))] if world.leads else []
         if done:
             job.display.say(f"{phase}: {done:,} of {settings.steps:,} steps are saved in {folder}")
         size, numbers = settings.global_batch, range(done + 1, settings.steps + 1)
@@ -107,6 +108,20 @@ def evaluate(job: Job, settings: FitSettings, pool: Pool[Data], measure: Measure
     with closing(_steps(job, draw(job.seed, "validation"), pool, batches)) as steps:
         sums = _add({name: total * step.weight for name, total in _sums(measure, step).items()} for step in steps)
     return _sum_over_ranks({name: total / len(samples) for name, total in sums.items()}, job.world)
+
+
+@contextmanager
+def _explained(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            f"the GPU of rank {job.world.rank} ran out of memory for the training in {job.folder}. "
+            "Lower its global_batch, or use more ranks."
+        ) from error
+    except KeyboardInterrupt:
+        job.display.say("Interrupted. The same command goes on from the last checkpoint, if there is one.")
+        raise
 
 
 def _facts(job: Job, settings: FitSettings, train: Pool[Any], others: Mapping[str, str]) -> dict[str, Any]:

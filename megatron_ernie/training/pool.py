@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -9,9 +10,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 import numpy as np
-import torch
 
 from megatron_ernie.data.draws import digest, draw, shuffled
+from megatron_ernie.data.encoded import DECODING_THREADS
 from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import Header, MediaFile
 
@@ -63,7 +64,7 @@ class Pool(Generic[Data]):
     def batches(self, batches: Iterable[Sequence[int]]) -> Generator[list[Data], None, None]:
         """The items of each list of sample numbers. Those that are not cached are decoded ahead, in threads."""
         waiting: deque[list[Data | Future[Data]]] = deque()
-        threads = ThreadPoolExecutor(torch.get_num_threads())
+        threads = ThreadPoolExecutor(min(DECODING_THREADS, os.cpu_count() or 1))
 
         def finish() -> list[Data]:
             return [each.result() if isinstance(each, Future) else each for each in waiting.popleft()]
@@ -106,9 +107,10 @@ class Pool(Generic[Data]):
                 return self._decoded(index, variant)
             except UserError as error:
                 failure = error
-                if index not in self._damaged:
-                    self._damaged.add(index)
-                    log.warning("%s Another file takes its place.", error)
+                with self._lock:
+                    if index not in self._damaged:
+                        self._damaged.add(index)
+                        log.warning("%s Another file takes its place.", error)
         raise UserError(f"{failure} The files before it cannot be read either.") from failure
 
     def _decoded(self, index: int, variant: int) -> Data:

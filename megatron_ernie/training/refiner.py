@@ -17,7 +17,8 @@ from megatron_ernie.model.refiner import Refiner
 from megatron_ernie.model.refiner_settings import SAMPLING, RefinerSettings
 from megatron_ernie.sequence.shapes import VisionShape
 from megatron_ernie.tokenizers.scales import quantize
-from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
+from megatron_ernie.tokenizers.vision.alone import as_if_alone
+from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer, from_bytes
 from megatron_ernie.training.fit import Item, Job, Step, fit
 from megatron_ernie.training.pool import Pool
 
@@ -66,28 +67,42 @@ def output_shape(settings: RefinerSettings, tokenizer: VisionTokenizer | None) -
     )
 
 
-@torch.no_grad()
 def degrade(true: np.ndarray, factor: int, tokenizer: VisionTokenizer | None) -> np.ndarray:
     """Shrink by `factor` and pass through the series' last tokenizer, or else blur and add noise."""
-    size = true.shape[1] // factor, true.shape[2] // factor
-    small = _resize(torch.tensor(true, dtype=torch.float32), size)
-    if tokenizer is None:
-        random = np.random.default_rng(zlib.crc32(true.tobytes()))
-        blur, deviation = random.uniform(1, MOST_BLUR), random.uniform(0, MOST_NOISE)
-        blurred = _resize(_resize(small, (math.ceil(size[0] / blur), math.ceil(size[1] / blur))), size)
-        return _to_bytes(blurred + deviation * torch.from_numpy(random.standard_normal(small.shape, np.float32)))
+
+    def spoil(pictures: Tensor) -> Tensor:
+        small = _resize(pictures.float(), true.shape[1] // factor, true.shape[2] // factor)
+        if tokenizer is None:
+            return _blur_and_noise(small, np.random.default_rng(zlib.crc32(true.tobytes())))
+        return _reconstruct(_rounded(small).to(tokenizer.device), tokenizer).cpu()
+
+    # On one thread, so that a resumed training gets the same pixels whichever loading thread makes them.
+    return as_if_alone(spoil, [true], torch.device("cpu"))[0].numpy()
+
+
+def _reconstruct(small: Tensor, tokenizer: VisionTokenizer) -> Tensor:
     level = len(tokenizer.shape.bits) - 1
-    latent = torch.from_numpy(tokenizer.encode([_to_bytes(small)])[0][..., tokenizer.shape.latent_channels(level)])
-    total = quantize(latent.float(), tokenizer.shape.grids((latent.shape[1], latent.shape[2])))[-1].total
-    return tokenizer.decode(total[None], level)[0].cpu().numpy()
+    latent = tokenizer.latent(tokenizer.features(from_bytes(small)), level)
+    return tokenizer.decode(
+        quantize(latent, tokenizer.shape.grids((latent.shape[2], latent.shape[3])))[-1].total, level
+    )
 
 
-def _resize(pixels: Tensor, size: tuple[int, int]) -> Tensor:
-    return F.interpolate(pixels.movedim(-1, 1), size, mode="bicubic", antialias=True).movedim(1, -1)
+def _blur_and_noise(small: Tensor, random: np.random.Generator) -> Tensor:
+    (height, width), blur, deviation = small.shape[2:4], random.uniform(1, MOST_BLUR), random.uniform(0, MOST_NOISE)
+    blurred = _resize(_resize(small, math.ceil(height / blur), math.ceil(width / blur)), height, width)
+    return _rounded(blurred + deviation * torch.from_numpy(random.standard_normal(small.shape, np.float32)))
 
 
-def _to_bytes(pixels: Tensor) -> np.ndarray:
-    return pixels.round().clamp(0, 255).to(torch.uint8).contiguous().numpy()
+def _resize(pictures: Tensor, height: int, width: int) -> Tensor:
+    """Of [1, frames, height, width, 3]."""
+    return F.interpolate(pictures[0].movedim(-1, 1), (height, width), mode="bicubic", antialias=True).movedim(1, -1)[
+        None
+    ]
+
+
+def _rounded(pictures: Tensor) -> Tensor:
+    return pictures.round().clamp(0, 255).to(torch.uint8)
 
 
 def _large_enough(train: Files, valid: Files, side: int, job: Job) -> tuple[Files, Files]:

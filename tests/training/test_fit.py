@@ -183,3 +183,11 @@ def fail_to_read_on_rank_one(world, folder, files):
 def test_one_rank_s_error_stops_all(tmp_path, files):
     messages = run_ranks(2, fail_to_read_on_rank_one, tmp_path, files)
     assert all(message.startswith("on rank 1, the disk is gone.") for message in messages)
+
+
+def test_running_out_of_memory_names_the_remedy(tmp_path, files):
+    def losses(step):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(UserError, match="Lower its global_batch"):
+        fit(Job(tmp_path), "first", SETTINGS, nn.Linear(4, 4), Pool(files, decode), losses)
