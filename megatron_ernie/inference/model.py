@@ -17,6 +17,7 @@ from megatron_ernie.checkpoint.stored import StoredModel, open_model
 from megatron_ernie.errors import UserError
 from megatron_ernie.inference.engine import Engine
 from megatron_ernie.inference.memory import check_fits
+from megatron_ernie.inference.prompt import Reader
 from megatron_ernie.inference.request import Generation, Limits, Request
 from megatron_ernie.inference.runner import whole_logits
 from megatron_ernie.model.backbone import Backbone
@@ -86,24 +87,19 @@ class Model:
             parts.append((logits.log_softmax(1).gather(1, wanted[:, None]), greedy == wanted))
         return Scores(*(torch.cat(part).view(batch.tokens.shape) for part in zip(*parts, strict=True)))
 
-    def generate(
-        self, prompt: str | Sequence[int], *, inputs: Sequence[str | Path] = (), to: str = "text", **options: Any
-    ) -> Generation:
-        """Continue one prompt. The `options` are the fields of `Request`."""
-        if to != "text" or inputs:
-            raise UserError('this model reads and writes only text. Give to="text" and no inputs.')
+    def generate(self, prompt: str | Sequence[int] = "", **options: Any) -> Generation:
+        """Answer one request. The `options` are the fields of `Request`, such as `inputs` and `to`."""
         return self.generate_all([Request(prompt, **options)])[0]
 
     def generate_all(self, requests: Iterable[Request]) -> list[Generation]:
-        """Continue many prompts together. The results are in the order of the requests."""
+        """Answer many requests, of any kinds, together. The results are in the order of the requests."""
         return list(self.generate_each(requests))
 
     def generate_each(self, requests: Iterable[Request]) -> Iterator[Generation]:
         """As `generate_all`, but yields a result as soon as those before it are out. All requests are checked first."""
-        requests, numbers = list(requests), []
+        requests, numbers = list(requests), list[int]()
         try:
-            for place, request in enumerate(requests, 1):
-                numbers.append(self._add(request, f"in request {place}, " if len(requests) > 1 else ""))
+            self._add(requests, numbers)
             for number in numbers:
                 while number not in self._ended:
                     self._ended |= self.engine.step()
@@ -115,13 +111,21 @@ class Model:
         finally:
             self._forget(numbers)
 
-    def _add(self, request: Request, where: str) -> int:
-        if not isinstance(request, Request):
-            raise UserError(f"{where}a {type(request).__name__} is no request. Give megatron_ernie.Request(prompt).")
-        try:
-            return self.engine.add(request)
-        except UserError as error:
-            raise UserError(f"{where}{error}") from None
+    def _add(self, requests: Sequence[Request], numbers: list[int]) -> None:
+        """Fill `numbers` on the way, so that the requests before a refused one can be cancelled."""
+        if wrong := [type(each).__name__ for each in requests if not isinstance(each, Request)]:
+            raise UserError(f"a {wrong[0]} is no request. Give megatron_ernie.Request(prompt).")
+        engine, reader = self.engine, Reader(self.stored)
+        with self.mesh.world.together():  # A file may be missing on only one machine.
+            for place, request in enumerate(requests, 1):
+                try:
+                    if not isinstance(request, Request):
+                        raise UserError(
+                            f"a {type(request).__name__} is no request. Give megatron_ernie.Request(prompt)."
+                        )
+                    numbers.append(engine.add(request, reader))
+                except UserError as error:
+                    raise UserError(f"in request {place}, {error}" if len(requests) > 1 else str(error)) from None
 
     def _forget(self, numbers: list[int]) -> None:
         if numbers:
@@ -169,6 +173,8 @@ def load(
     mesh = Mesh(layout, world, chosen, stored.settings.kv_heads)
     with world.together():
         backbone = _read_backbone(stored, mesh, precision)
+    for tokenizer in stored.tokenizers.media().values():
+        tokenizer.to(chosen)
     return Model(backbone, stored, mesh, bounds, cuda_graphs)
 
 

@@ -1,6 +1,8 @@
 """An engine step as the model's layers see it: ragged spans of rows end to end, attending to the cache."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -10,33 +12,19 @@ from torch import Tensor, nn
 
 from ernie_kernels import ColumnMask, decode_attention, flashmask_attention
 from megatron_ernie.inference.cache import PAGE, Cache, count_pages
+from megatron_ernie.inference.lane import Span
+from megatron_ernie.inference.sampling import Draw, choose, gumbel_noise
 from megatron_ernie.model.backbone import Backbone
 from megatron_ernie.model.rows import Rows
-from megatron_ernie.sequence.batch import Batch
-
-
-class Span(NamedTuple):
-    """Consecutive positions of one request. Each sees itself and all before it."""
-
-    tokens: list[int]
-    start: int
-    pages: np.ndarray
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
-
-    @property
-    def decodes(self) -> bool:
-        """Whether it is a token, or a token and its draft. A tile of attention would be wasted on so few rows."""
-        return len(self.tokens) <= 2
+from megatron_ernie.sequence.batch import Batch, Media, to_device
+from megatron_ernie.sequence.document import NO_CODE
 
 
 class Plan(NamedTuple):
     """A step as tensors. The rows that decode come first, then those that prefill, then padding."""
 
     fields: Tensor
-    """int64 [4, rows]: each row's token, position, slot in the cache, and how many keys it sees (0 on padding)."""
+    """int64 [4, rows]: each row's token, index, slot in the cache, and how many keys end with it (0 on padding)."""
     page_table: Tensor
     """int32 [decoding rows, pages]. Where no row prefills, padding decodes too."""
     prefill_keys: Tensor
@@ -51,15 +39,17 @@ class Plan(NamedTuple):
         page_table = np.zeros((rows if len(decoding) == len(spans) else len(places), width), np.int32)
         fields = np.zeros((4, rows), np.int64)
         for row, (span, position) in enumerate(places):
-            page_table[row, : len(span.pages)] = span.pages[:width]
-            fields[:, row] = span.tokens[position - span.start], position, _slots(span, position), position + 1
+            lane = span.lane
+            page_table[row, : len(lane.pages)] = lane.pages[:width]
+            token = span.tokens[position - span.start]
+            fields[:, row] = token, position + lane.shift, _slots(span, position), position + 1
 
         row, keys = len(places), [np.empty((3, 0), np.int64)]
         for span in spans[len(decoding) :]:
-            seen, first, count = np.arange(span.end), row - len(places), len(span.tokens)
-            own, slots = seen[span.start :], _slots(span, seen)
-            fields[:, row : row + count] = span.tokens, own, slots[span.start :], own + 1
-            keys.append(np.stack([slots, first + (seen - span.start).clip(0), np.full_like(seen, first + count)]))
+            cached, first, count = np.arange(span.end), row - len(places), len(span.tokens)
+            own, slots, (starts, ends) = cached[span.start :], _slots(span, cached), span.seen_by()
+            fields[:, row : row + count] = span.tokens, own + span.lane.shift, slots[span.start :], own + 1
+            keys.append(np.array([slots, first + starts, first + ends]).compress(starts < ends, axis=1))
             row += count
         return cls(*map(torch.from_numpy, (fields, page_table, np.concatenate(keys, axis=1))))
 
@@ -68,13 +58,41 @@ class Plan(NamedTuple):
 
 
 def _slots(span: Span, positions: np.ndarray | int) -> np.ndarray:
-    return span.pages[positions // PAGE] * PAGE + positions % PAGE
+    return span.lane.pages[positions // PAGE] * PAGE + positions % PAGE
+
+
+class StepMedia(NamedTuple):
+    """What a step has besides its plan, if any of its rows are media."""
+
+    positions: Tensor
+    """fp32 [rows, 3]."""
+    media: dict[str, Media]
+    speaking: Mapping[int, Draw]
+    """By row, how the next frame of sound is sampled."""
+
+    @classmethod
+    def of(cls, spans: Sequence[Span], plan: Plan, speaking: Mapping[int, Draw], device: torch.device) -> "StepMedia":
+        """From a plan on the host."""
+        positions, first = plan.fields[1].numpy().astype(np.float32)[:, None].repeat(3, axis=1), 0
+        kinds: dict[str, dict[str, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
+        for span in spans:
+            if (layout := span.lane.layout) and span.start < layout.media_end:
+                positions[first : first + len(span.tokens)] = layout.positions[span.start : span.end]
+                for kind, rows, values in layout.media_between(span.start, span.end):
+                    for name, value in {"rows": rows + (first - span.start), **values}.items():
+                        kinds[kind][name].append(value)
+            first += len(span.tokens)
+        media = {}
+        for kind, parts in kinds.items():
+            joined = {name: torch.from_numpy(np.concatenate(each)) for name, each in parts.items()}
+            media[kind] = Media(joined.pop("rows"), {name: to_device(each, device) for name, each in joined.items()})
+        return cls(to_device(torch.from_numpy(positions), device), media, speaking)
 
 
 class CachedRows(Rows):
-    """Nothing here reads a tensor's values on the host, so a step that only decodes can be a CUDA graph."""
+    """Nothing here reads a tensor's values on the host, so a step that only decodes text can be a CUDA graph."""
 
-    def __init__(self, plan: Plan, cache: Cache, backbone: Backbone) -> None:
+    def __init__(self, plan: Plan, cache: Cache, backbone: Backbone, step: StepMedia | None = None) -> None:
         self.plan, self.cache, self.settings, self.choices = plan, cache, backbone.settings, []
         tokens, positions, self.slots, lengths = plan.fields.unbind()
         self.decoding, self.count = len(plan.page_table), len(tokens) // backbone.tp.size
@@ -82,14 +100,37 @@ class CachedRows(Rows):
         nothing = tokens.new_empty(1, len(tokens), 0)
         self.batch = self.own = Batch(
             tokens=tokens[None],
-            positions=positions.float().view(1, -1, 1).expand(-1, -1, 3),
+            positions=step.positions[None] if step else positions.float().view(1, -1, 1).expand(-1, -1, 3),
             intervals=nothing,
             targets=nothing,
             weights=nothing,
             real=lengths[None] > 0,
+            media=step.media if step else {},
         )
+        first = backbone.tp.index * self.count
         if backbone.tp.size > 1:
-            self.own = self.batch.take(slice(backbone.tp.index * self.count, (backbone.tp.index + 1) * self.count))
+            self.own = self.batch.take(slice(first, first + self.count))
+        self.draws = [draw for row, draw in step.speaking.items() if 0 <= row - first < self.count] if step else []
+        """Of own rows that speak."""
+        self.codes: list[tuple[Tensor, Tensor]] = []
+        """For each level, what those rows sampled, and its log-probability."""
+
+    @cached_property
+    def _noise(self) -> Tensor | None:
+        shape = self.settings.audio
+        assert shape
+        return gumbel_noise(self.draws, (shape.levels, shape.codebook_size + 1), self.slots.device)
+
+    def choose_codes(self, level: int, logits: Tensor) -> Tensor:
+        classes = logits.shape[1]
+        if level == 0 and (beginning := [row for row, draw in enumerate(self.draws) if draw.position == 0]):
+            logits[beginning, -1] = -math.inf  # A sound has at least one frame.
+        noise = None if self._noise is None else self._noise[:, level, :classes]
+        codes, log_probs = choose(logits, self.draws, noise, classes)
+        if level == 0:
+            codes = codes.masked_fill(codes == classes - 1, NO_CODE)
+        self.codes.append((codes, log_probs))
+        return codes
 
     @cached_property
     def mask(self) -> ColumnMask:

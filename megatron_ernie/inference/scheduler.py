@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from megatron_ernie.inference.cache import Cache, count_pages
-from megatron_ernie.inference.rows import Span
+from megatron_ernie.inference.cache import Cache
+from megatron_ernie.inference.lane import Span
 from megatron_ernie.inference.stream import Stream
 
 
@@ -16,26 +16,29 @@ class Scheduler:
         self.running: list[Stream] = []
 
     def next_step(self) -> list[tuple[Stream, Span]]:
-        """A token for each request that is past its prompt, then up to `prefill_rows` rows of prompts."""
+        """A row for each request that needs only one, then about `prefill_rows` rows of prompts and scales."""
         while self.waiting and len(self.running) < self.max_batch:
-            if (pages := count_pages(self.waiting[0].positions)) > len(self.cache.free):
+            if self.waiting[0].page_count > len(self.cache.free):
                 break
-            self.waiting[0].pages = self.cache.take(pages)
+            for lane in self.waiting[0].lanes:
+                lane.start(self.cache.take(lane.page_count))
             self.running.append(self.waiting.popleft())
         work, room = [], self.prefill_rows
         for stream in self.running:
             if stream.unread == 1:
-                work.append((stream, stream.span(1)))
-            elif count := min(stream.unread, room):
-                work.append((stream, stream.span(count)))
-                room -= count
+                work.append((stream, stream.spans(1)[0]))
+            elif room > 0:
+                for span in stream.spans(room):
+                    work.append((stream, span))
+                    room -= len(span.tokens)
         return sorted(work, key=lambda each: not each[1].decodes)
 
     def retire(self, numbers: set[int]) -> None:
         """Let go of these requests, if they run."""
         for stream in self.running:
             if stream.number in numbers:
-                self.cache.give_back(stream.pages)
+                for lane in stream.lanes:
+                    self.cache.give_back(lane.pages)
         self.running = [stream for stream in self.running if stream.number not in numbers]
 
     def cancel(self, numbers: set[int]) -> None:

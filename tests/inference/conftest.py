@@ -2,6 +2,7 @@ import pytest
 
 import megatron_ernie
 from tests.support.job import Job
+from tests.support.media_model import export_media_model, write_media
 
 
 @pytest.fixture(scope="package")
@@ -25,3 +26,23 @@ def load(run_folder):
 @pytest.fixture
 def model(load):
     return load()
+
+
+@pytest.fixture(scope="package")
+def media_folder(tmp_path_factory):
+    return export_media_model(tmp_path_factory.mktemp("media") / "model")
+
+
+@pytest.fixture(scope="package")
+def files(tmp_path_factory):
+    return write_media(tmp_path_factory.mktemp("files"))
+
+
+@pytest.fixture
+def load_media(media_folder):
+    return lambda **options: megatron_ernie.load(media_folder, **{"device": "cpu"} | options)
+
+
+@pytest.fixture
+def media_model(load_media):
+    return load_media()

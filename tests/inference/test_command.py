@@ -54,7 +54,7 @@ def test_a_file_of_prompts_gives_a_json_line_each(ernie, model, name, content):
     ("arguments", "named"),
     [
         ("", "either --prompt TEXT or --prompts FILE"),
-        ("--prompt a --to image", "--to image"),
+        ("--prompt a --to image", "knows only text"),
         ("--prompt a --top-p 2", "top_p is 2"),
         ("--prompt a --out no/such.txt", "no/such.txt"),
         ("--prompts kept.txt --out kept.txt", "would replace the prompts"),

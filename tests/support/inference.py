@@ -1,5 +1,6 @@
 """A tiny model on disk to generate from."""
 
+import numpy as np
 import torch
 
 import megatron_ernie
@@ -29,6 +30,8 @@ def assert_same(actual, expected):
         assert (ours.text, ours.finish_reason) == (theirs.text, theirs.finish_reason)
         torch.testing.assert_close(ours.log_probs, theirs.log_probs, rtol=0, atol=1e-4)
         torch.testing.assert_close(ours.experts, theirs.experts)
+        for name in ("bits", "pixels", "codes", "sound"):
+            assert np.array_equal(getattr(ours, name), getattr(theirs, name)), name
 
 
 def use_model(_, folder, layout):

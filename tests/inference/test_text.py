@@ -9,7 +9,7 @@ from megatron_ernie.checkpoint.export import export_ernie
 from megatron_ernie.checkpoint.huggingface import fetch_model
 from megatron_ernie.checkpoint.stored import open_model
 from megatron_ernie.errors import UserError
-from megatron_ernie.inference.stream import Continuation
+from megatron_ernie.inference.text import Continuation
 from megatron_ernie.tokenizers.bpe import BpeTokenizer
 from megatron_ernie.tokenizers.huggingface import HuggingFaceTokenizer
 
