@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
+from typing import TextIO
 
 from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import modality_of
@@ -64,10 +65,16 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
 
 
+def open_text(path: Path) -> TextIO:
+    """Bytes that are not UTF-8 become surrogates, for the reader to name their line."""
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
+
+
 def _is_interleaved(path: Path) -> bool:
     """The first line decides. If it cannot be read, the reader of text says why."""
     try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+        with open_text(path) as file:
             record = json.loads(next(filter(str.strip, iter(lambda: file.readline(LONGEST_LINE), "")), "0"))
     except (OSError, ValueError, EOFError, RecursionError, zlib.error):
         return False

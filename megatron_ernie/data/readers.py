@@ -6,9 +6,9 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from megatron_ernie.data.formats import LONGEST_LINE, Format, format_of, reading
+from megatron_ernie.data.formats import LONGEST_LINE, Format, format_of, open_text, reading
 from megatron_ernie.errors import UserError
 
 # A document is tokenized whole, so this limit, in characters, bounds the memory that indexing takes.
@@ -40,7 +40,7 @@ def read_documents(path: Path, text_key: str) -> Iterator[str]:
 
 def _plain_text(path: Path) -> Iterator[str]:
     line = 1
-    with _open(path) as file:
+    with open_text(path) as file:
         while text := file.read(LONGEST_TEXT_FILE):
             text += file.readline(LONGEST_TEXT_FILE)
             check_decoded(text, path, line)
@@ -58,7 +58,7 @@ def _json_lines(path: Path, text_key: str) -> Iterator[str]:
 def read_records(path: Path, keys: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each object in a file of JSON lines, after its place for messages. Their example of a line has `keys`."""
     remedy = f"Each line must be one object, such as {json.dumps(dict.fromkeys(keys, '...'), ensure_ascii=False)}."
-    with reading(path), _open(path) as file:
+    with reading(path), open_text(path) as file:
         try:
             for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
                 check_decoded(line, path, number)
@@ -118,11 +118,6 @@ def _parquet(path: Path, text_key: str) -> Iterator[str]:
                 yield text
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise UserError(f"{path} is not a whole Parquet file ({error}). Copy it again, or correct its name.") from error
-
-
-def _open(path: Path) -> TextIO:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
 
 
 def check_decoded(text: str, path: Path | str, first_line: int) -> None:

@@ -1,5 +1,6 @@
 """Opens files of video and sound with FFmpeg, which is given their bytes and no way to reach anything else."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -59,7 +60,7 @@ def check_index(file: MediaFile, stream: Stream) -> None:
     """An MP4's index may lie at its front, and then outlives the frames that it points to."""
     entries, container = stream.index_entries, stream.container
     assert isinstance(container, InputContainer)
-    if is_mp4(container) and len(entries) and entries[-1].pos + entries[-1].size > container.size:
+    if is_mp4(container) and len(entries) and entries[-1].pos + entries[-1].size > (container.size or math.inf):
         raise file.damaged("it ends before its last frame")
 
 

@@ -174,6 +174,7 @@ def test_a_snapshot_whose_files_are_all_links_is_read(tmp_path):
         ("a.jsonl", '{"content": ["a", {"type": "table"}]}', "line 1, part 2 is .*A part is"),
         ("a.jsonl", '{"content": [{"text": "a", "image": "a.png"}]}', "line 1, part 1 is .*A part is"),
         ("a.jsonl", '{"content": ["a"]}\n{"text": "b"}', "line 2 has no list under the key 'content'"),
+        ("a.jsonl", b'{"content": ["a"]}\n{"content": ["\xff"]}', "line 2 is not UTF-8"),
         ("a.tar", "no tar", "a.tar is not a whole tar"),
     ],
 )

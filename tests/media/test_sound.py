@@ -1,7 +1,9 @@
+import io
 import tracemalloc
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from megatron_ernie.errors import UserError
 from megatron_ernie.media import sound as module
@@ -90,6 +92,16 @@ def test_what_taggers_append_to_an_mp3_changes_nothing(tmp_path, tag):
     found = sound(path)
     assert len(found) == pytest.approx(len(expected), abs=800)
     assert error(found[:47_000], expected[:47_000]) < 0.001
+
+
+def test_a_cover_picture_and_a_title_in_another_encoding_change_nothing(tmp_path):
+    path, cover = written(tmp_path, "a.mp3", muxer={"id3v2_version": "0"}), io.BytesIO()
+    expected = sound(path)
+    Image.new("RGB", (8, 8)).save(cover, "PNG")
+    fields = {b"APIC": b"\0image/png\0\3\0" + cover.getvalue(), b"TIT2": b"\3" + "红色".encode("gbk")}
+    tag = b"".join(name + len(value).to_bytes(4) + b"\0\0" + value for name, value in fields.items())
+    path.write_bytes(b"ID3\3\0\0\0\0" + bytes(divmod(len(tag), 128)) + tag + path.read_bytes())
+    assert np.array_equal(sound(path), expected)
 
 
 def test_joined_mp3_files_are_read_to_the_end(tmp_path):

@@ -89,6 +89,19 @@ def test_a_variable_rate_goes_by_timestamps_from_the_first_frame(tmp_path, suffi
     assert numbers(pixels(path, 12)) == [0, 1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 5]
 
 
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+def test_a_longer_sound_track_changes_nothing(tmp_path, suffix):
+    def add_sound(stream):
+        track = stream.container.add_stream("aac", 8000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(np.zeros((1, 24_000), np.float32), "fltp", "mono")
+        frame.sample_rate, frame.pts = 8000, 0
+        stream.container.mux([*track.encode(frame), *track.encode(None)])
+
+    path = write_video(tmp_path / f"a.{suffix}", numbered(25), options=H264, prepare=add_sound)
+    assert probe(MediaFile(path)) == ("video", 64, 16, 25, pytest.approx(1))
+    assert numbers(pixels(path, 26, 25)) == [*range(25), 24]
+
+
 def test_frames_that_an_editor_trimmed_away_stay_hidden(tmp_path):
     path = write_video(tmp_path / "a.mp4", numbered(30), ticks=range(-7, 23), options=H264)
     assert probe(MediaFile(path))[3:] == (23, pytest.approx(0.92))
