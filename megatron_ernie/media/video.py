@@ -62,7 +62,7 @@ def probe_video(file: MediaFile, container: InputContainer, stream: av.VideoStre
         frames = sum(not entry.is_discard for entry in stream.index_entries)
         # The header's duration is that of decoding, which is shorter where the rate varies.
         container.seek((stream.start_time or 0) + (stream.duration or 0), stream=stream)
-        seconds = max(_measure(container.demux(stream), stream)[1], frame_seconds(stream, first.duration))
+        seconds = _measure(container.demux(stream), stream)[1] or frame_seconds(stream, stream.duration)
     else:
         frames, seconds = _count_packets(file, stream.index)
     file.check_seconds(seconds)

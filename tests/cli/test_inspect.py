@@ -57,6 +57,13 @@ def test_bad_files_are_named_and_the_rest_are_still_reported(folder):
     assert found["e.tar"]["documents"] == 1
 
 
+def test_a_prepared_folder_is_not_taken_for_its_loose_files(folder):
+    (folder / "prepared.json").write_text("{}")
+    result, found = inspect(".")
+    assert (result.exit_code, found) == (2, {})
+    assert "is prepared data" in result.stderr
+
+
 def test_the_table_shows_captions_as_text(folder):
     header, row = CliRunner().invoke(app, ["data", "inspect", "a.png"]).stdout.splitlines()
     assert header.split() == ["documents", "format", "width", "height", "frames", "seconds", "mean", "path"]

@@ -183,6 +183,19 @@ def test_a_flaw_is_named_with_its_place(tmp_path, name, content, cause):
         records(fill(tmp_path, {"a.png": "A", name: content}))
 
 
+def test_a_tar_with_a_listing_a_link_or_a_huge_caption_is_refused(tmp_path, monkeypatch):
+    with pytest.raises(UserError, match=r"a\.tar holds a metadata.jsonl.*Unpack"):
+        records(write_tar(tmp_path / "a.tar", {"0.png": "A", "metadata.jsonl": "{}"}))
+    monkeypatch.setattr("megatron_ernie.data.captions.LARGEST_CAPTION_FILE", 3)
+    with pytest.raises(UserError, match=r"0\.txt in .*a\.tar is over the limit"):
+        records(write_tar(tmp_path / "a.tar", {"0.png": "A", "0.txt": "four"}))
+    (tmp_path / "0.png").symlink_to("a.tar")
+    with tarfile.open(tmp_path / "b.tar", "w") as tar:
+        tar.add(tmp_path / "0.png", "0.png")
+    with pytest.raises(UserError, match=r"0\.png in .*b\.tar is a link"):
+        records(tmp_path / "b.tar")
+
+
 @pytest.mark.parametrize("size", [1024, 1100, 1537, 2048])
 def test_a_tar_that_is_cut_anywhere_is_refused(tmp_path, size):
     shard = write_tar(tmp_path / "a.tar", {"0.png": "A", "1.png": "BB"})

@@ -108,6 +108,17 @@ def test_frames_that_an_editor_trimmed_away_stay_hidden(tmp_path):
     assert numbers(pixels(path, 3, 25)) == [7, 8, 9]
 
 
+@pytest.mark.parametrize("kept", [11, 12, 13, 20, 24])
+def test_a_video_ends_where_an_editor_trimmed_it(tmp_path, kept):
+    path = write_video(tmp_path / "a.mp4", numbered(40), options=H264, muxer={"movie_timescale": "1000"})
+    content = bytearray(path.read_bytes())
+    duration = content.rindex(b"elst") + 12
+    content[duration : duration + 4] = (40 * kept).to_bytes(4)
+    path.write_bytes(content)
+    assert probe(MediaFile(path))[3:] == (kept, pytest.approx(kept / 25))
+    assert numbers(pixels(path, kept + 1, 25)) == [*range(kept), kept - 1]
+
+
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("turns", range(4))
 def test_video_is_upright(tmp_path, turns, mirrored):
