@@ -4,17 +4,18 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ernie.tokenizers.audio.codec import AudioCodec
 from megatron_ernie.tokenizers.audio.discriminator import Discriminators, frame_mean, mel_error, resolve
 from megatron_ernie.tokenizers.audio.layers import MEL_BANDS, SPECTRUM_HOP
+from megatron_ernie.tokenizers.audio.pitch import find_pitch
 from megatron_ernie.tokenizers.audio.quantiser import Quantised
 from megatron_ernie.tokenizers.audio.settings import AudioCodecSettings
 from megatron_ernie.tokenizers.audio.spectra import (
     FLOOR,
     log_mel,
-    loudness,
     refine_phases,
     spectrogram,
     synthesise,
@@ -25,6 +26,7 @@ from megatron_ernie.training.job import Item, Step
 
 COMMITMENT_WEIGHT = 0.25
 PEAK_WEIGHT = 2.0
+PITCH_WEIGHT = 2.0
 SPARE_NOISE = 0.02
 """Keeps apart two codes that are restarted from one frame."""
 
@@ -70,13 +72,16 @@ class CodecTraining(nn.Module):
         quantised = codec.quantiser(codec.encoder(real, present))
         kept = step.stack(self._kept_levels(item) for item in step.items)
         latent = (codec.quantiser.spread(quantised.entries) * kept[:, None, :, None]).sum(-2)
-        magnitudes, phases = codec.decoder(latent, present)
+        pitch, clarity = find_pitch(real)
+        magnitudes, phases, guess = codec.decoder(latent, present, pitch)
 
         commitment = frame_mean((quantised.queries - quantised.entries.detach()).square().sum(-1), present)
         terms = {"magnitude": _magnitude_error(magnitudes, real, present), "commitment": commitment}
-        loss = terms["magnitude"] + COMMITMENT_WEIGHT * commitment
+        terms["pitch"] = frame_mean((guess - pitch).abs() * clarity, present)
+        loss = terms["magnitude"] + COMMITMENT_WEIGHT * commitment + PITCH_WEIGHT * terms["pitch"]
         if self.distillation is not None:
-            terms["teacher"] = frame_mean(self.distillation(quantised.entries[:, :, 0], crops), present)
+            first_level = quantised.entries[:, :, 0] * codec.quantiser.radius
+            terms["teacher"] = frame_mean(self.distillation(first_level, crops), present)
             loss = loss + settings.teacher_weight * terms["teacher"]
         if step.number > settings.steps * (1 - settings.waveform_share):
             made = resolve(synthesise(torch.complex(magnitudes * phases.cos(), magnitudes * phases.sin())))
@@ -124,7 +129,8 @@ class Validation:
         quantised = codec.quantiser(codec.encoder(spectrogram(sound, SPECTRUM_HOP), present))
         target = resolve(sound)
         for level, latent in enumerate(codec.quantiser.spread(quantised.entries).cumsum(-2).unbind(-2), 1):
-            made = synthesise(refine_phases(*codec.decoder(latent, present), codec.settings.phase_iterations))
+            magnitudes, phases, _ = codec.decoder(latent, present)
+            made = synthesise(refine_phases(magnitudes, phases, codec.settings.phase_iterations))
             yield {f"spectral_error/{level}": mel_error(resolve(made), target, present)}
         self.counts = self.counts + step.sum(codec.quantiser.tally(quantised, present)[..., -1])
         self.done += step.count
@@ -141,7 +147,8 @@ def _stack(step: Step[Crop]) -> tuple[Tensor, Tensor]:
 
 def _magnitude_error(made: Tensor, real: Tensor, present: Tensor) -> Tensor:
     """Logarithms weigh all bins alike. The last term favours the loud ones, where the harmonics of the voice lie."""
-    bins = frame_mean((loudness(made) - loudness(real)).abs(), present)
     bands = frame_mean((log_mel(made, MEL_BANDS) - log_mel(real, MEL_BANDS)).abs(), present)
-    peaks = frame_mean(((made + FLOOR).sqrt() - (real + FLOOR).sqrt()).square(), present)
-    return (bins + bands) / 2 + PEAK_WEIGHT * peaks / frame_mean(real + 10 * FLOOR, present)
+    made, real = made + FLOOR, real + FLOOR
+    bins = frame_mean((made.log() - real.log()).abs(), present)
+    peaks = frame_mean(F.mse_loss(made.sqrt(), real.sqrt(), reduction="none"), present)
+    return (bins + bands) / 2 + PEAK_WEIGHT * peaks / (frame_mean(real, present) + 10 * FLOOR)

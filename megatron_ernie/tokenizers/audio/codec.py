@@ -105,7 +105,7 @@ class AudioCodec(Network[AudioArchitecture], Encoder):
         for chunk in _chunks(len(codes), -(-reach // SPECTRA_PER_FRAME)):
             entries = self.quantiser.look_up(torch.tensor(codes[None, chunk.read], device=self.device).long())
             latent = self.quantiser.spread(entries).sum(-2)
-            magnitudes, phases = self.decoder(latent, torch.ones_like(latent[..., :1]))
+            magnitudes, phases, _ = self.decoder(latent, torch.ones_like(latent[..., :1]))
             frames = synthesise(refine_phases(magnitudes, phases, iterations)).view(-1, HOP)
             sound[chunk.kept] = frames[chunk.inner].clamp(-1, 1).cpu().numpy()
         return sound.reshape(-1)

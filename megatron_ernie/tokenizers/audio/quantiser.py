@@ -32,6 +32,8 @@ class ResidualQuantiser(nn.Module):
 
     def __init__(self, width: int, levels: int, size: int, code_width: int) -> None:
         super().__init__()
+        self.radius: float = code_width**0.5
+        """Times this, an entry's elements are of the size that a linear layer expects."""
         self.narrow = nn.ModuleList(Linear(width, code_width) for _ in range(levels))
         self.widen = nn.ModuleList(Linear(code_width, width) for _ in range(levels))
         self.register_buffer("codebooks", F.normalize(torch.randn(levels, size, code_width), dim=-1))
@@ -45,7 +47,7 @@ class ResidualQuantiser(nn.Module):
                 query = F.normalize(narrow(residual), dim=-1)
                 code = (query.detach() @ codebook.T).argmax(-1)
                 entry = codebook[code] + (query - query.detach())
-                residual = residual - widen(entry)
+                residual = residual - widen(entry * self.radius)
                 levels.append((code, query, entry))
         codes, queries, entries = zip(*levels, strict=True)
         return Quantised(torch.stack(codes, -1), torch.stack(queries, -2), torch.stack(entries, -2))
@@ -56,7 +58,8 @@ class ResidualQuantiser(nn.Module):
 
     def spread(self, entries: Tensor) -> Tensor:
         """Each level's part [..., levels or fewer, width] of the latent, which is their sum."""
-        return torch.stack([widen(entry) for widen, entry in zip(self.widen, entries.unbind(-2), strict=False)], -2)
+        pairs = zip(self.widen, (entries * self.radius).unbind(-2), strict=False)
+        return torch.stack([widen(entry) for widen, entry in pairs], -2)
 
     def tally(self, quantised: Quantised, present: Tensor) -> Tensor:
         """[levels, size, code width + 1]: the sum and the count of each code's queries. Tallies can be added up."""
