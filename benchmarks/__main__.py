@@ -17,7 +17,18 @@ from benchmarks.measure import OURS, Options, Result
 from ernie_kernels import backend
 from megatron_ernie.parallel.world import join_world
 
-NAMES = ("attention", "experts", "fused", "train", "generate", "dispatch", "context", "pipeline", "checkpoint")
+NAMES = (
+    "attention",
+    "experts",
+    "fused",
+    "train",
+    "generate",
+    "generate_media",
+    "dispatch",
+    "context",
+    "pipeline",
+    "checkpoint",
+)
 
 
 def describe_machine(device: torch.device) -> str:

@@ -1,4 +1,4 @@
-"""Generation beside transformers' `generate` on the same model, and speculative decoding on a trained one."""
+"""Generation beside transformers' `generate` on the same model, at a lower top-k, and with speculative decoding."""
 
 import contextlib
 import importlib.util
@@ -24,8 +24,10 @@ from megatron_ernie.config import read_config
 from megatron_ernie.inference.model import Model, load
 from megatron_ernie.inference.request import Generation, Limits, Request
 from megatron_ernie.model.backbone import Backbone
+from megatron_ernie.model.settings import ModelSettings
 from megatron_ernie.parallel.device import choose_precision
 from megatron_ernie.parallel.mesh import Mesh
+from megatron_ernie.parallel.settings import ParallelSettings
 from megatron_ernie.parallel.sharding import Placement
 from megatron_ernie.parallel.world import World
 from megatron_ernie.tokenizers.bpe import FIRST_MERGE, BpeTokenizer
@@ -34,6 +36,8 @@ from megatron_ernie.training.run import train
 from megatron_ernie.training.settings import Config
 
 PROMPTS = ("def ", "class ", "The ", "import ", "A function ", "Return the ", "If the ", "    for ")
+ABLATION_IN_SMALL = "layers=4 hidden=256 heads=2 kv_heads=1 expert_width=256"
+"""The paper's small model at a quarter of its depth and width, still with top-8 of 64 experts."""
 
 
 def run(options: Options) -> Iterator[Result]:
@@ -43,13 +47,14 @@ def run(options: Options) -> Iterator[Result]:
         precisions.append("bf16")
     for precision in precisions:
         yield from _beside_transformers(precision, options)
+    yield from _quarter_top_k(precisions[0], device)
     if not options.quick:
         yield from _speculation(device)
 
 
 def _beside_transformers(precision: str, options: Options) -> Iterator[Result]:
     """Greedy, on random weights. Only the tokens that a request asked for count, and reading prompts takes time."""
-    model, random = _untrained(precision, options.device), np.random.default_rng(0)
+    model, random = untrained(shape_for(options.device, HEADLINE), precision, options.device), np.random.default_rng(0)
 
     def request(prompt: SupportsInt, max_tokens: SupportsInt) -> Request:
         ids = random.integers(FIRST_MERGE, model.stored.vocab_size, int(prompt)).tolist()
@@ -75,18 +80,43 @@ def _beside_transformers(precision: str, options: Options) -> Iterator[Result]:
         yield Result(f"{precision}, {name}", seconds, sum(lengths), "tokens/s", notes)
 
 
-def _untrained(precision: str, device: torch.device) -> Model:
-    shape, vocab_size = ("", 32_768) if device.type == "cuda" else (HEADLINE, 4096)
-    config = read_config(Config, ABLATION, [f"model.{setting}" for setting in shape.split()])
-    mesh = Mesh(config.parallel, World(), device, config.model.kv_heads)
+def _quarter_top_k(precision: str, device: torch.device) -> Iterator[Result]:
+    """The same weights with top-2 and top-8. The prompts are one token, so that all the time goes to decoding."""
+    whole = shape_for(device, ABLATION_IN_SMALL)
+    models = {
+        f"{OURS}, top-2": untrained(whole.model_copy(update={"experts_per_token": 2}), precision, device),
+        "top-8": untrained(whole, precision, device),
+    }
+    for model in models.values():
+        model.tokenizer.end_ids = ()  # Both write as many tokens.
+    for count, tokens in ((1, 64), (64, 16)):
+        requests = [Request([FIRST_MERGE + seed], max_tokens=tokens, seed=seed) for seed in range(count)]
+        seconds = race({name: partial(model.generate_all, requests) for name, model in models.items()}, device, 5)
+        case = f"{precision}, a quarter of the top-k, {count} request{'s' * (count > 1)} of {tokens} new tokens"
+        yield Result(case, seconds, count * tokens, "tokens/s")
+
+
+def shape_for(device: torch.device, on_cpu: str) -> ModelSettings:
+    """The paper's small model on a GPU, and with the settings `on_cpu` changed on a CPU."""
+    changes = [f"model.{setting}" for setting in on_cpu.split() if device.type == "cpu"]
+    return read_config(Config, ABLATION, changes).model
+
+
+def untrained(
+    settings: ModelSettings, precision: str, device: torch.device, max_length: int = 512, **media: Any
+) -> Model:
+    """With random weights. `media` are the vision tokenizer and the codec."""
+    vocab_size = 32_768 if device.type == "cuda" else 4096
+    settings = settings.model_copy(update={kind: tokenizer.shape for kind, tokenizer in media.items()})
+    mesh = Mesh(ParallelSettings(), World(), device, settings.kv_heads)
     place = Placement(mesh, torch.float32 if precision == "fp32" else torch.bfloat16)
-    backbone = Backbone(config.model, vocab_size, place).requires_grad_(False).eval()
+    backbone = Backbone(settings, vocab_size, place).requires_grad_(False).eval()
     generator = torch.Generator(device).manual_seed(0)
     for weight in backbone.parameters():
         weight.normal_(*((0, 0.02) if weight.ndim > 1 else (1, 0)), generator=generator)
     pairs = itertools.islice(itertools.product(range(256), range(256)), vocab_size - FIRST_MERGE)
-    tokenizers = Tokenizers(BpeTokenizer(list(pairs)))
-    stored = StoredModel(Path(), config.model, vocab_size, tokenizers, 512, weights=cast(Any, None))
+    tokenizers = Tokenizers(BpeTokenizer(list(pairs)), **media)
+    stored = StoredModel(Path(), settings, vocab_size, tokenizers, max_length, weights=cast(Any, None))
     return Model(backbone, stored, mesh, Limits(), cuda_graphs=True)
 
 

@@ -1,46 +1,104 @@
-"""`ernie eval`: a model's loss on text, and its accuracy on tasks."""
+"""`ernie eval`: a model's loss on each modality, its accuracy on tasks, and its word error rate."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
+import torch
+
+from megatron_ernie.analysis.word_errors import count_errors, words_of
 from megatron_ernie.data.corpus import Progress
 from megatron_ernie.data.held_out import HeldOut
-from megatron_ernie.data.stream import Shape, ValidStream
+from megatron_ernie.data.stream import ValidStream
 from megatron_ernie.data.tasks import Task
 from megatron_ernie.errors import UserError
 from megatron_ernie.inference.model import Model
+from megatron_ernie.inference.prompt import sound_fits
 from megatron_ernie.inference.request import Request
+from megatron_ernie.media.file import MediaFile
+from megatron_ernie.media.probe import probe
+from megatron_ernie.model.rows import Rows
+from megatron_ernie.model.terms import loss_terms, term_weights
+from megatron_ernie.sequence.batch import Batch
 
 BATCH_POSITIONS = 8192
 """About how many positions are scored at once."""
+SOUNDS_AT_ONCE = 512
 
 
 def measure_loss(
     model: Model, data: HeldOut, seq_len: int | None, limit: int | None, progress: Progress
 ) -> dict[str, float]:
     """On the first `limit` sequences that a run of that `seq_len` would validate on."""
-    seq_len, tokenizer = seq_len or model.max_length, model.tokenizer
+    seq_len = seq_len or model.max_length
     if seq_len > model.max_length:
         raise UserError(f"--seq-len {seq_len} is more than the {model.max_length} positions of this model. Lower it.")
+    if unknown := sorted(set(data.modalities) - set(model.settings.modalities)):
+        raise UserError(
+            f"--data holds {', '.join(unknown)}, but this model knows only {', '.join(model.settings.modalities)}. "
+            "Name only such data."
+        )
     with model.mesh.world.together():
-        shards, size = data.index(tokenizer), data.count_bytes(tokenizer)
-    positions = sum(shard.positions for shard in shards)
-    # A little text is not padded to the whole length of a long-context model.
-    seq_len = min(seq_len, positions)
-    stream = ValidStream(shards, Shape(seq_len, 0, tokenizer.start_id, tokenizer.end_id))
-    samples, batch_size = range(stream.sequences)[:limit], max(1, BATCH_POSITIONS // seq_len)
+        stream = data.stream(model.tokenizers, seq_len, model.settings.frame_window)
+        # With media, the loss on text is also that on captions, whose bytes are not counted.
+        bytes_per_token = _bytes_per_token(model, data) if set(data.modalities) == {"text"} else None
+    if stream is None:
+        raise UserError("--data holds nothing to score. Name files of texts, media or tasks.")
+    results = mean_losses(model, valid_batches(model, stream, seq_len, limit, progress))
+    tokens = results.pop("tokens")
+    if bytes_per_token:
+        results["bits_per_byte"] = results["loss/text"] / math.log(2) / bytes_per_token
+    return results | {"tokens": tokens}
 
-    nats, tokens = 0.0, 0
-    for first in samples[::batch_size]:
-        progress("Scoring text", first / len(samples))
-        batch = stream.batch(samples[first : first + batch_size])
-        nats -= model.score(batch).log_probs.cpu()[batch.real].double().sum().item()
+
+def valid_batches(
+    model: Model, stream: ValidStream, seq_len: int, limit: int | None = None, progress: Progress = lambda *_: None
+) -> Iterator[Batch]:
+    """The first `limit` sequences, on the host. They serve every sub-model of `model` too."""
+    samples, size = range(stream.sequences)[:limit], max(1, BATCH_POSITIONS // seq_len)
+    for first in samples[::size]:
+        progress("Scoring", first / len(samples))
+        batch = stream.batch(samples[first : first + size], model.stored.vision_level)
+        # A little data is not padded to the whole length of a long-context model.
+        yield batch.take(slice(max(1, int(batch.real.sum(1).max()))))
+
+
+@torch.no_grad()
+def mean_losses(model: Model, batches: Iterable[Batch]) -> dict[str, float]:
+    """`loss/text` and so on as a run reports them, their sum `loss`, and the positions read as `tokens`."""
+    settings, tokens = model.settings.model_copy(update={"mtp_depth": 0}), 0
+    terms = loss_terms(settings)
+    weights = torch.zeros(len(terms), dtype=torch.float64)
+    sums = torch.zeros_like(weights, device=model.device)
+    for whole in batches:
+        batch = replace(whole, targets=whole.targets[..., :1], weights=whole.weights[..., :1])
+        rows = Rows(batch.to(model.device), settings, model.mesh)
+        model.backbone.add_losses(model.backbone(rows), rows)
+        for term, value in rows.losses.items():
+            sums[terms.index(term)] += value
+        weights += term_weights(batch, settings).cpu()
         tokens += int(batch.real.sum())
-    if not math.isfinite(loss := nats / tokens):
+    totals = zip(terms, model.mesh.tp.all_reduce(sums)().tolist(), weights.tolist(), strict=True)
+    means = {term: total / weight for term, total, weight in totals if weight}
+    losses = {f"loss/{name}": means.get(f"plain {name}", means[name]) for name in settings.modalities if name in means}
+    if not math.isfinite(loss := sum(losses.values())):
         raise UserError(f"the loss is {loss}: the model's weights have diverged. Evaluate an earlier checkpoint.")
-    if not size:
-        raise UserError("the ids in --data decode to no text. Use the model whose tokenizer made them.")
-    return {"loss": loss, "loss/text": loss, "bits_per_byte": loss / math.log(2) * positions / size, "tokens": tokens}
+    return {"loss": loss, **losses, "tokens": tokens}
+
+
+def measure_wer(
+    model: Model, transcripts: Sequence[tuple[MediaFile, str]], max_tokens: int, progress: Progress
+) -> dict[str, float]:
+    """Of greedy transcription, over all words together. `too_long` counts the sounds that the model cannot read."""
+    fitting = [(file, words_of(text)) for file, text in transcripts if sound_fits(probe(file), model.max_length)]
+    errors = 0
+    for first in range(0, len(fitting), SOUNDS_AT_ONCE):
+        progress("Transcribing", first / len(fitting))
+        files, references = zip(*fitting[first : first + SOUNDS_AT_ONCE], strict=True)
+        results = model.generate_all(Request(inputs=file, max_tokens=max_tokens, temperature=0) for file in files)
+        errors += sum(map(count_errors, references, (words_of(result.text) for result in results)))
+    words, too_long = sum(len(reference) for _, reference in fitting), len(transcripts) - len(fitting)
+    return ({"wer": errors / words, "words": words} if words else {}) | ({"too_long": too_long} if too_long else {})
 
 
 def task_requests(model: Model, tasks: Sequence[Task], max_tokens: int, stop: Sequence[str]) -> list[Request]:
@@ -68,3 +126,10 @@ def _prompt_ids(model: Model, task: Task) -> list[int]:
             f"{model.max_length:,}. Shorten or remove it."
         )
     return ids
+
+
+def _bytes_per_token(model: Model, data: HeldOut) -> float | None:
+    positions, size = sum(shard.positions for shard in data.index(model.tokenizer)), data.count_bytes(model.tokenizer)
+    if positions and not size:
+        raise UserError("the ids in --data decode to no text. Use the model whose tokenizer made them.")
+    return size / positions if positions else None

@@ -10,15 +10,15 @@ from typing import Annotated
 
 import typer
 
-from megatron_ernie.cli.options import Device, Ep, ModelPath, Precision, Tp
+from megatron_ernie.cli.options import Device, Ep, Experts, ExpertsPerToken, Layers, ModelPath, Precision, Tp
 from megatron_ernie.errors import UserError
 
 Data = Annotated[
     list[str],
-    typer.Option(metavar="PATH", help="A file, folder, glob or Megatron prefix of texts or tasks. May repeat."),
+    typer.Option(metavar="PATH", help="A file, folder, glob or Megatron prefix of texts, media or tasks. May repeat."),
 ]
 SeqLen = Annotated[int | None, typer.Option(min=1, help="Text is cut at this length. The default is the model's own.")]
-Limit = Annotated[int | None, typer.Option(min=1, help="The most sequences of text, and the most tasks of each file.")]
+Limit = Annotated[int | None, typer.Option(min=1, help="The most sequences, transcripts, and tasks of each file.")]
 Stop = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Ends the response to a task. May repeat.")]
 
 
@@ -28,16 +28,19 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     seq_len: SeqLen = None,
     limit: Limit = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="The longest response to a task.")] = 256,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The longest response or transcript.")] = 256,
     stop: Stop = None,
     text_key: Annotated[str, typer.Option(help="The JSON key or Parquet column that holds the text.")] = "text",
     cache_dir: Annotated[Path | None, typer.Option(help="Where indexes are kept, as data.cache_dir.")] = None,
+    layers: Layers = None,
+    experts: Experts = None,
+    experts_per_token: ExpertsPerToken = None,
     device: Device = "auto",
     precision: Precision = "auto",
     tp: Tp = 1,
     ep: Ep = 1,
 ) -> None:
-    """Measure loss on text, and accuracy on tasks.
+    """Measure the loss on each modality, the word error rate on speech, and accuracy on tasks.
 
     A task file is JSON lines with a prompt and an answer.
     """
@@ -47,14 +50,19 @@ def evaluate(
     results: dict[str, float] = {}
     with redirect_stdout(sys.stderr), Display(silent=os.environ.get("RANK", "0") != "0") as display:
         held_out = HeldOut(data, text_key, cache_dir, display.working)
-        from megatron_ernie.analysis.evaluation import measure_accuracy, measure_loss, task_requests
+        from megatron_ernie.analysis.evaluation import measure_accuracy, measure_loss, measure_wer, task_requests
         from megatron_ernie.inference.model import load
 
-        loaded = load(model, device=device, precision=precision, tp=tp, ep=ep)
+        loaded = load(
+            model, device=device, precision=precision, tp=tp, ep=ep,
+            layers=layers, experts=experts, experts_per_token=experts_per_token,
+        )  # fmt: skip
         tasks = [task for each in held_out.tasks.values() for task in each[:limit]]
         requests = task_requests(loaded, tasks, max_tokens, stop or ())
-        if held_out.texts or held_out.prepared:
+        if held_out.modalities:
             results |= measure_loss(loaded, held_out, seq_len, limit, display.working)
+        if transcripts := held_out.transcripts()[:limit]:
+            results |= measure_wer(loaded, transcripts, max_tokens, display.working)
         if tasks:
             results |= measure_accuracy(loaded, tasks, requests, display.working)
     if loaded.mesh.world.leads:
@@ -68,6 +76,9 @@ def _table(results: dict[str, float]) -> str:
 def lm_eval(
     context: typer.Context,
     model: ModelPath,
+    layers: Layers = None,
+    experts: Experts = None,
+    experts_per_token: ExpertsPerToken = None,
     device: Device = "auto",
     precision: Precision = "auto",
     tp: Tp = 1,
@@ -80,7 +91,8 @@ def lm_eval(
 
     import megatron_ernie.analysis.harness  # noqa: F401 (registers the model)
 
-    options = json.dumps({"pretrained": str(model), "precision": precision, "tp": tp, "ep": ep})
+    cut = {"layers": layers, "experts": experts, "experts_per_token": experts_per_token}
+    options = json.dumps({"pretrained": str(model), "precision": precision, "tp": tp, "ep": ep} | cut)
     sys.argv = ["ernie lm-eval", "run", "--model", "ernie", "--model_args", options, "--device", device, *context.args]
     try:
         cli_evaluate()

@@ -11,7 +11,7 @@ from megatron_ernie.checkpoint.stored import StoredModel
 from megatron_ernie.data import compose
 from megatron_ernie.errors import UserError
 from megatron_ernie.inference.request import File, Request, media_file
-from megatron_ernie.media.file import MediaFile
+from megatron_ernie.media.file import Header, MediaFile
 from megatron_ernie.media.pixels import pixels_for
 from megatron_ernie.media.probe import probe
 from megatron_ernie.media.sound import count_samples, read_sound
@@ -67,7 +67,7 @@ class Reader:
         header, vision, codec = probe(file), self.stored.tokenizers.vision, self.stored.tokenizers.audio
         self._require(header.modality, f"read {file}")
         if codec and header.modality == "audio":
-            if audio_frames(count_samples(header)) >= self.stored.max_length:
+            if not sound_fits(header, self.stored.max_length):
                 most = (self.stored.max_length - 1) * HOP / SAMPLE_RATE
                 raise UserError(
                     f"{file} lasts {header.seconds:,.1f} seconds, and the model's max_length holds {most:,.1f}, less "
@@ -97,6 +97,11 @@ class Reader:
             raise UserError(
                 f"this model cannot {action}: it knows only {', '.join(known)}. Use one that was trained on {modality}."
             )
+
+
+def sound_fits(header: Header, max_length: int) -> bool:
+    """With the start token that follows it."""
+    return audio_frames(count_samples(header)) < max_length
 
 
 def _prompt_ids(request: Request, stored: StoredModel) -> list[int]:

@@ -117,7 +117,7 @@ class Backbone(nn.Module):
             scored = to_device(scored, hidden.device)
             weights = weights[scored[self.tp.index]]
         sums = (self.losses(hidden, rows, scored) * weights).sum(0)
-        for term, value in zip(text_terms(self.settings), sums.unbind(), strict=True):
+        for term, value in zip(text_terms(rows.settings), sums.unbind(), strict=True):
             rows.add_loss(term, value)
         if self.bit_heads:
             self.bit_heads(hidden, rows)
@@ -125,7 +125,7 @@ class Backbone(nn.Module):
     def losses(self, hidden: Tensor, rows: Rows, scored: Tensor | None = None) -> Tensor:
         """The cross-entropy [own rows, 1 + MTP depth] of each target, or of those in the `scored` text rows."""
         targets, states = rows.batch.targets[0], [hidden]
-        for depth, module in enumerate(self.mtp):
+        for depth, module in enumerate(self.mtp[: rows.settings.mtp_depth]):
             states.append(module(states[-1], embed(targets[:, depth], self.tp, self.embedding), rows))
         if scored is not None:
             states = [state.index_select(0, scored[self.tp.index]) for state in states]
