@@ -143,7 +143,7 @@ def _young_draw(path: Path) -> str:
 
 def _file_draw(file: MediaFile) -> int:
     with file.open() as source:
-        return int.from_bytes(hashlib.file_digest(source, "sha256").digest()[:8])  # type: ignore[arg-type]
+        return int.from_bytes(hashlib.file_digest(source, "sha256").digest()[:8])  # type: ignore[call-overload]
 
 
 def _fill(paths: Sequence[Path], left: int, draft: Path, advance: Advance) -> Manifest:

@@ -24,7 +24,7 @@ BLOCKS = 2**16
 
 # Big-endian, so that sorting a table's rows as bytes, in place on the disk, sorts them by their fields.
 _DOCUMENT = np.dtype([("draw", ">u8"), ("number", ">u4"), ("length", ">u4"), ("shard", ">u4"), ("row", ">u4")])
-_VOICE = np.dtype([("speaker", ">u8"), ("draw", ">u8"), ("shard", ">u4"), ("row", ">u4")])
+_VOICE = np.dtype([("speaker", ">u8"), ("item", ">u8"), ("shard", ">u4"), ("row", ">u4")])
 
 
 class Selection(NamedTuple):
@@ -86,7 +86,7 @@ class MediaClass:
         """The shard and row of another clip of the speaker of `part`, if there is one. Any integer is a `choice`."""
         voices = mapped(self, "voices", _VOICE)
         keys = voices.view(f"S{_VOICE.itemsize}")
-        speaker, own = (int(part[field]).to_bytes(8) for field in ("speaker", "draw"))
+        speaker, own = (int(part[field]).to_bytes(8) for field in ("speaker", "item"))
         edges = speaker, speaker + own, speaker + own + b"\xff" * 8, speaker + b"\xff" * 16
         begin, own_begin, own_end, end = keys.searchsorted(np.array(edges, keys.dtype)).tolist()
         if not (others := end - begin - (own_end - own_begin)):
@@ -102,7 +102,7 @@ def open_classes(selections: Sequence[Selection], rules: Rules, cache: Path) -> 
     for shards, *choice in selections:
         # Sequence lengths in which all records fit share their tables.
         seq_len = min(rules.seq_len, max(shard.longest for shard in shards))
-        folders.append(cache / "classes" / digest([shard.key for shard in shards], choice, seq_len, rules[1:]))
+        folders.append(cache / "classes" / digest([shard.key for shard in shards], choice, seq_len, *rules[1:]))
     pairs = list(zip(selections, folders, strict=True))
     provide({folder: Job(1, partial(_fill, selection, rules)) for selection, folder in pairs})
     return [MediaClass(selection, rules, folder) for selection, folder in pairs]
@@ -122,7 +122,7 @@ def _fill(selection: Selection, rules: Rules, draft: Path, _: Advance) -> Manife
             needs.update(unfit)
             if turn == 0 and (selection.group, selection.direction) == (AUDIO, "generate"):
                 clips = first[parts["speaker"][first] != 0]
-                table = _table(_VOICE, parts["speaker"][clips], parts["draw"][clips], number, rows[clips])
+                table = _table(_VOICE, parts["speaker"][clips], parts["item"][clips], number, rows[clips])
                 append(draft / "voices", table)
     if (draft / "voices").exists():
         _sort(draft / "voices", _VOICE)

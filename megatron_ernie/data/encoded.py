@@ -97,7 +97,7 @@ class Store:
                 part = each.part
                 missing[key] = each.shard.catalog.record(part["record"]).parts[part["place"]], part, each.variant
         if missing:
-            found.update(zip(missing, self._encoder.encode(list(missing.values())), strict=True))  # type: ignore[arg-type]
+            found.update(zip(missing, self._encoder.encode(list(missing.values())), strict=True))
         self._keep({key: found[key] for key, each in zip(keys, wanted, strict=True) if each.shard.catalog})
         return [found[key] for key in keys]
 

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from megatron_ernie.data.classes import MediaClass, Selection, open_classes
@@ -39,6 +39,7 @@ class IndexedCorpus:
     """Changes with the training documents, their tokens or their weights, and not with paths, times or formats."""
     valid_fingerprint: str = ""
     """The same for `data.valid`."""
+    _valid_streams: dict[tuple[int, int], ValidStream | None] = field(default_factory=dict)
 
     @property
     def train_tokens(self) -> int:
@@ -105,6 +106,12 @@ class IndexedCorpus:
         return TrainStream(MixedText(texts, seq_len), windows, shape, replace(self.composer, **noise))
 
     def valid_stream(self, seq_len: int, mtp_depth: int) -> ValidStream | None:
+        """Made once, however often a run validates."""
+        if (seq_len, mtp_depth) not in self._valid_streams:
+            self._valid_streams[seq_len, mtp_depth] = self._pack_valid(seq_len, mtp_depth)
+        return self._valid_streams[seq_len, mtp_depth]
+
+    def _pack_valid(self, seq_len: int, mtp_depth: int) -> ValidStream | None:
         classes = open_classes(self.valid_selections, Rules(seq_len), self.cache)
         is_empty = not any(shard.positions for shard in self.valid) and not any(each.positions for each in classes)
         for each in classes:

@@ -177,4 +177,4 @@ def _measure(
         frames = latent_frames(shape.clip_frames(header.seconds)) if header.modality == "video" else 1
         return grid, Drawn.count(1, shape.grids(grid), closed=True), [frames] * variants
     kind = tokenizer_kind(MODALITIES.index(header.modality))
-    raise UserError(f"{item.file} needs a {kind} tokenizer, and the model has none. Leave the file out of the data.")
+    raise UserError(f"{item.file} needs the {kind} tokenizer, which this model lacks. Leave the file out.")

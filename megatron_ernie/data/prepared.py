@@ -128,7 +128,7 @@ class Prepared:
     def _check_tokenizer(self, kind: Literal["text", "vision", "audio"], fingerprint: str | None) -> None:
         if self._fingerprints.get(kind) != fingerprint:
             raise UserError(
-                f"{self.folder} was prepared with a {kind} tokenizer that this model does not have. Name "
+                f"{self.folder} was prepared with another {kind} tokenizer than this model has. Name "
                 f"{self.tokenizers / kind} in tokenizers.{kind}, or prepare the data again with the model's."
             )
 

@@ -59,7 +59,7 @@ def write_shard(
         survey, summary = texts.survey(), media.summary()
         lows, highs = zip(survey.draw_range, summary["draw_range"], strict=True)
         modalities = sorted({*summary["modalities"], *["text"] * bool(survey.size)})
-        entry = {"name": name, "content": survey.content, "draw_range": (min(lows), max(highs))}
+        entry: Manifest = {"name": name, "content": survey.content, "draw_range": (min(lows), max(highs))}
         entry |= writer.finish() | {"modalities": modalities, "tokenizers": _fingerprints(tokenizers, modalities)}
         entry["media"] = None
         if records:

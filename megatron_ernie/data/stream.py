@@ -123,7 +123,9 @@ def _pack_all(classes: Sequence[MediaClass], seq_len: int) -> tuple[list[list[Pi
     ]
     lengths = [length for source in classes for length in source.documents(0)["length"].tolist()]
     packed = spread_evenly(lengths, -(-sum(lengths) // seq_len), seq_len)
-    leading, others, held = [], [], set()
+    leading: list[list[Pick]] = []
+    others: list[list[Pick]] = []
+    held: set[MediaClass] = set()
     for place in range(len(packed)):
         sequence = [picks[number] for number in packed[spread(place, len(packed))]]
         sources = {pick.source for pick in sequence}

@@ -114,7 +114,8 @@ class Windows:
         self._text_share = 1 - sum((each.share for each in classes), Fraction())
         self._longest = [each.tape.source.longest for each in classes]
         least, most = WINDOW_SEQUENCES
-        self._sequences = min(max(least, round(WINDOW_DOCUMENTS * hypot(*self._longest) / seq_len)), most)
+        self.sequences = min(max(least, round(WINDOW_DOCUMENTS * hypot(*self._longest) / seq_len)), most)
+        """In a window."""
         self._excess = sum(tape.take(first, first)[2] - first for tape, _, first in classes)
         self._size = self._choose_size()
         self._window = lru_cache(maxsize=4)(self._pack)
@@ -122,16 +123,16 @@ class Windows:
     @property
     def fill(self) -> float:
         """The share of the positions that are not padding."""
-        return self._size / (self._sequences * self._seq_len)
+        return self._size / (self.sequences * self._seq_len)
 
     def sequence(self, number: int) -> Packed:
-        window, place = divmod(number, self._sequences)
+        window, place = divmod(number, self.sequences)
         # Neighbours in the packing hold documents of the same sizes, so a step should not get them together.
-        return self._window(window)[spread((place + window) % self._sequences, self._sequences)]
+        return self._window(window)[spread((place + window) % self.sequences, self.sequences)]
 
     def _choose_size(self) -> int:
         """The real positions of a window: all of them, or the most that a few trial windows leave room for."""
-        room = self._sequences * self._seq_len
+        room = self.sequences * self._seq_len
         margin = int((hypot(*self._longest) + room / 400) / (1 - self._text_share))
         low, high = margin + 1, room + margin
         if self._fits(high):
@@ -142,7 +143,7 @@ class Windows:
         return low - margin
 
     def _fits(self, size: int) -> bool:
-        room = self._sequences * self._seq_len
+        room = self.sequences * self._seq_len
         for window in range(TRIAL_WINDOWS):
             _, lengths, _, text = self._contents(window, size)
             total = sum(lengths) + (0 if self._text_yields(size) else text)
@@ -181,10 +182,10 @@ class Windows:
     def _place(self, lengths: Sequence[int], empty: int) -> list[list[int]]:
         """The documents of each sequence: evenly spread, past the first `empty`, or else as tightly as can be."""
         for spared in dict.fromkeys([empty, 0]):
-            sequences = spread_evenly(lengths, self._sequences - spared, self._seq_len)
-            if len(sequences) + spared == self._sequences:
+            sequences = spread_evenly(lengths, self.sequences - spared, self._seq_len)
+            if len(sequences) + spared == self.sequences:
                 return [*([] for _ in range(spared)), *sequences]
-        return _pack_tightly(lengths, self._sequences, self._seq_len)
+        return _pack_tightly(lengths, self.sequences, self._seq_len)
 
 
 def spread_evenly(lengths: Sequence[int], sequences: int, seq_len: int) -> list[list[int]]:

@@ -68,6 +68,7 @@ def picture(path, red, text=None, size=(16, 16)):
     path.parent.mkdir(parents=True, exist_ok=True)
     pixels = np.full((*size, 3), red, np.uint8)
     pixels[..., 1] = np.linspace(0, 255, size[1])
+    pixels[..., 2] = np.linspace(0, 255, size[0])[:, None]
     save_image(path, pixels)
     return caption(path, text)
 
