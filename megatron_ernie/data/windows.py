@@ -20,7 +20,7 @@ import numpy as np
 from megatron_ernie.data.classes import MediaClass
 from megatron_ernie.data.draws import draw, draws, spread
 
-WINDOW_DOCUMENTS = 128
+WINDOW_DOCUMENTS = 256
 """A window has room for about this many of the longest documents, so that one more or less hardly matters."""
 WINDOW_SEQUENCES = (16, 256)
 TRIAL_WINDOWS = 6

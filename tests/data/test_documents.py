@@ -31,7 +31,7 @@ def interleave(folder, *documents):
 @pytest.fixture
 def pictures(tmp_path):
     for red in range(60):
-        picture(tmp_path / f"{red}.png", red, f"r{red}")
+        picture(tmp_path / f"{red}.png", red, f"r{red}", size=(96, 96))
     return tmp_path
 
 

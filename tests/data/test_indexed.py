@@ -1,5 +1,6 @@
 """Streams of text and media together."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -149,13 +150,14 @@ def test_a_stage_goes_on_in_the_text_where_the_last_stopped_even_at_another_leng
 
 
 def test_a_stage_goes_on_in_the_media_where_the_last_stopped(tmp_path):
-    for number in range(250):
-        picture(tmp_path / f"{number}.png", number, f"{number:03}" * 10)
-    indexed = index_media({"path": tmp_path, "direction": "read"}, media_variants=1)
-    # A window has 64 of these sequences, of two documents each.
-    before = captions(media_documents(indexed.train_stream(70, 0, 0), range(64)))
-    after = captions(media_documents(indexed.train_stream(70, 0, 0, earlier=[(64 * 70, None)]), range(64)))
-    assert min(len(before), len(after)) > 120 and len(before & after) <= 6
+    path = picture(tmp_path / "a.png", 1)
+    lines = (json.dumps({"file_name": path.name, "text": f"{number:03}" * 10}) for number in range(520))
+    (tmp_path / "metadata.jsonl").write_text("\n".join(lines))
+    indexed = index_media({"path": tmp_path / "metadata.jsonl", "direction": "read"}, media_variants=1)
+    # A window has 128 of these sequences, of two documents each.
+    before = captions(media_documents(indexed.train_stream(70, 0, 0), range(128)))
+    after = captions(media_documents(indexed.train_stream(70, 0, 0, earlier=[(128 * 70, None)]), range(128)))
+    assert min(len(before), len(after)) > 250 and not before & after
 
 
 def test_each_encoder_is_called_once_a_batch_and_never_again_for_what_is_kept(mixed):

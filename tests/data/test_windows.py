@@ -57,7 +57,7 @@ FOUR = [between(20, 30), between(122, 140), between(480, 500), between(8, 60)]
 def test_packs_are_full_and_hold_the_shares_with_every_document_once(lengths, shares, seq_len, least_fill):
     tables = list(map(Table, lengths))
     windows = pack(tables, shares, seq_len)
-    sequences = list(map(windows.sequence, range(12 * windows.sequences)))
+    sequences = list(map(windows.sequence, range(6 * windows.sequences)))
     counts = list(map(positions, sequences))
     totals = sum(counts, Counter())
     assert max(count.total() for count in counts) <= seq_len
