@@ -19,7 +19,7 @@ class SourceSettings(Settings):
     weight: Annotated[float, Field(gt=0)] | None = None
     """Its share of the trained positions, relative to the other weights."""
     name: Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)] | None = None
-    """What a stage's weights call it, in place of its path."""
+    """What a mixture calls it, in place of its path."""
     direction: Direction = "both"
     """Whether the model learns to read its media, to generate them, or both."""
 

@@ -21,6 +21,7 @@ from megatron_ernie.tokenizers.settings import TextTokenizerSettings
 from megatron_ernie.tokenizers.text import train_text_tokenizer
 from tests.data.media import FakeCodec, FakeVision, assert_same, fakes, index_media
 from tests.data.support import START, CharacterTokenizer, corpus, write_jsonl
+from tests.support.media_model import random_tokenizers
 
 SETTINGS = DataSettings(train="unused")
 
@@ -63,6 +64,21 @@ def test_a_prepared_folder_gives_the_batches_of_its_raw_files(mixed, original, s
         streams = [each.valid_stream(128, 1) for each in (raw, ready)]
         assert_same(*(stream.batch(range(stream.sequences)) for stream in streams))
     assert tokenizers.vision.calls == tokenizers.audio.calls == []
+
+
+def test_real_tokenizers_give_the_same_batches_of_real_files_and_interleaved_ones_either_way(sample_data, tmp_path):
+    names = "gray.jpg", "palette.png", "animated.gif", "variable_rate.mp4", "vbr_22k.mp3"
+    (tmp_path / "raw").mkdir()
+    for name in names:
+        shutil.copy(sample_data / "as_saved" / name, tmp_path / "raw")
+    lines = ({"content": ["first", {"path": name}, "and", {"path": names[0]}]} for name in names)
+    (path := tmp_path / "raw" / "web.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    folder = prepare(path, tmp_path / "ready", random_tokenizers(), DataSettings(train=path, media_variants=2))
+    tokenizers = open_tokenizers(corpus(folder).prepared_tokenizers)
+    streams = (index_media(each, tokenizers, media_variants=2).train_stream(96, 1, 0) for each in (path, folder))
+    raw, ready = (stream.batch(range(40), level=0.5) for stream in streams)
+    assert {"seen/image", "seen/video", "drawn/0", "drawn/1", "heard", "spoken"} <= raw.media.keys()
+    assert_same(raw, ready)
 
 
 @pytest.mark.parametrize("dropout", [0, 0.3])
