@@ -1,9 +1,15 @@
 """The arguments that several commands take."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from typer import Argument, Option
+
+from megatron_ernie.config import read_config
+from megatron_ernie.settings import Settings
+from megatron_ernie.training.folder import RunFolder
+
+S = TypeVar("S", bound=Settings)
 
 ConfigFile = Annotated[Path, Argument(metavar="CONFIG", help="A YAML file, such as examples/tiny.yaml.")]
 Overrides = Annotated[
@@ -18,3 +24,10 @@ Layers = Annotated[int | None, Option(metavar="N", help="Keep only this many lay
 Experts = Annotated[int | None, Option(metavar="N", help="Keep only each layer's N most used experts.")]
 ExpertsPerToken = Annotated[int | None, Option(metavar="N", help="Route each token to only this many experts.")]
 Ep = Annotated[int, Option(metavar="N", help="Expert parallelism, under torchrun.")]
+
+
+def read_run_config(kind: type[S], config: Path, overrides: Overrides) -> S:
+    """A run's own config speaks of the folder that it lies in, also after that was moved or copied."""
+    folder = RunFolder(config.parent)
+    home = [f"run.dir={folder.path.absolute()}"] if config == folder.config and folder.record.exists() else []
+    return read_config(kind, config, [*home, *(overrides or ())])

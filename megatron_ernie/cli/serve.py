@@ -9,8 +9,7 @@ from typing import Any
 
 from pydantic import model_validator
 
-from megatron_ernie.cli.options import ConfigFile, Overrides
-from megatron_ernie.config import read_config
+from megatron_ernie.cli.options import ConfigFile, Overrides, read_run_config
 from megatron_ernie.errors import UserError
 from megatron_ernie.settings import Settings
 from megatron_ernie.tokenizers.service.settings import KINDS, Kind, ServeSettings
@@ -55,7 +54,7 @@ def serve(config: ConfigFile, overrides: Overrides = None) -> None:
 
     Start as many replicas as needed, and list their addresses under `services` in the trainer's config.
     """
-    settings = read_config(ServeConfig, config, overrides or ())
+    settings = read_run_config(ServeConfig, config, overrides)
     from megatron_ernie.tokenizers.service.server import Server
 
     server = Server(settings.serve)

@@ -6,9 +6,18 @@ import pydoc_data.topics
 import yaml
 
 from megatron_ernie.config import read_config
+from megatron_ernie.data import synthetic
+from megatron_ernie.data.mixture import CLASSES
 from megatron_ernie.training import run
 from megatron_ernie.training.settings import Config
 from tests.support.training import TINY
+
+BRIEFLY = {"steps": 2, "global_batch": 2, "teacher": None, "gan_weight": 0}
+VISION = {"stride": 4, "scales": [1, 2], "bits": [4, 6], "frames": 5, "widths": [8], "blocks": 1, "vit_width": 32}
+MEDIA_TOKENIZERS = {
+    "vision": BRIEFLY | VISION | {"vit_layers": 1, "video_steps": 1},
+    "audio": BRIEFLY | {"levels": 2, "codebook_size": 8, "width": 16, "layers": 1, "crop_frames": 4},
+}
 
 
 class Job:
@@ -29,6 +38,21 @@ class Job:
             "logging": {"tensorboard": False},
         }
         self.file.write_text(yaml.safe_dump(TINY | sections))
+
+    def add_media(self):
+        """Make it a run on four modalities, whose tokenizers it trains first. The media are synthetic."""
+        sections = yaml.safe_load(self.file.read_text())
+        for name, samples in (
+            ("images", synthetic.images(24)),
+            ("clips", synthetic.clips(12)),
+            ("sounds", synthetic.sounds(24)),
+        ):
+            synthetic.write_shard(self.file.with_name(f"{name}.tar"), samples)
+        sections["data"] |= {"train": ["corpus.jsonl", "*.tar"], "valid_fraction": 0.2, "media_variants": 2}
+        sections["tokenizers"] |= MEDIA_TOKENIZERS
+        sections["train"] |= {"seq_len": 96, "global_batch": 4, "micro_batch": 4, "mixture": dict.fromkeys(CLASSES, 1)}
+        self.file.write_text(yaml.safe_dump(sections))
+        return self
 
     def config(self, *overrides):
         return read_config(Config, self.file, overrides)

@@ -5,10 +5,11 @@ import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
-from benchmarks.ranks import PRELOAD
+from benchmarks.ranks import PRELOAD, run_ranks
 from megatron_ernie.errors import UserError
 from megatron_ernie.model.layout import check_layout
 from megatron_ernie.parallel.device import choose_device
@@ -154,6 +155,25 @@ def read_checkpoint(folder):
     with warnings.catch_warnings(action="ignore"):
         dcp.load(tensors, checkpoint_id=checkpoint, no_dist=True)
     return tensors
+
+
+def assert_same_run(actual, expected):
+    assert read_metrics(actual) == read_metrics(expected)
+    torch.testing.assert_close(read_checkpoint(actual), read_checkpoint(expected), rtol=0, atol=0)
+
+
+def train_on_ranks(job, ranks, *overrides):
+    config = job.config(*overrides)
+    assert run_ranks(ranks, train_on_rank, config) == [None] * ranks
+    return config.run.dir
+
+
+def assert_close_runs(actual, expected):
+    for line, reference in zip(read_metrics(actual), read_metrics(expected), strict=True):
+        assert line == pytest.approx(reference, rel=1e-5)
+    ours, theirs = read_checkpoint(actual), read_checkpoint(expected)
+    assert ours.keys() == theirs.keys()
+    assert not {name: error for name in ours if not (error := relative_error(ours[name], theirs[name])) < 1e-5}
 
 
 def train_on_rank(world, config):

@@ -18,37 +18,29 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.ranks import run_ranks
 from megatron_ernie.checkpoint import saver
 from megatron_ernie.training import run
-from tests.support.training import read_checkpoint, read_metrics, relative_error, train_on_rank
+from tests.support.training import (
+    assert_close_runs,
+    read_checkpoint,
+    read_metrics,
+    train_on_rank,
+    train_on_ranks,
+)
 
 ALL_FIVE = "parallel={tp: 2, pp: 2, vp: 2, cp: 2, ep: 4, ranks_per_node: 2}"
 
 
-def train(job, ranks, *overrides):
-    config = job.config(*overrides)
-    assert run_ranks(ranks, train_on_rank, config) == [None] * ranks
-    return config.run.dir
-
-
-def assert_close_runs(actual, expected):
-    for line, reference in zip(read_metrics(actual), read_metrics(expected), strict=True):
-        assert line == pytest.approx(reference, rel=1e-5)
-    ours, theirs = read_checkpoint(actual), read_checkpoint(expected)
-    assert ours.keys() == theirs.keys()
-    assert not {name: error for name in ours if not (error := relative_error(ours[name], theirs[name])) < 1e-5}
-
-
 def test_a_run_moves_from_layout_to_layout_with_the_unbroken_runs_losses(job):
-    train(job, 16, "train.stop_at=2", ALL_FIVE)
-    train(job, 4, "train.stop_at=3", "train.micro_batch=2")
-    train(job, 3, "train.stop_at=4")
-    train(job, 4, "train.stop_at=5", "parallel={tp: 4, ep: 2}")
+    train_on_ranks(job, 16, "train.stop_at=2", ALL_FIVE)
+    train_on_ranks(job, 4, "train.stop_at=3", "train.micro_batch=2")
+    train_on_ranks(job, 3, "train.stop_at=4")
+    train_on_ranks(job, 4, "train.stop_at=5", "parallel={tp: 4, ep: 2}")
     assert_close_runs(job.train(), job.train("run.dir=unbroken"))
 
 
 def test_resuming_on_the_same_layout_changes_no_bit(job):
     common = "parallel={tp: 2, pp: 2, ep: 2}", "train.precision=fp8"
-    train(job, 4, "train.stop_at=3", *common)
-    resumed, unbroken = train(job, 4, *common), train(job, 4, "run.dir=unbroken", *common)
+    train_on_ranks(job, 4, "train.stop_at=3", *common)
+    resumed, unbroken = train_on_ranks(job, 4, *common), train_on_ranks(job, 4, "run.dir=unbroken", *common)
     assert read_metrics(resumed) == read_metrics(unbroken)
     torch.testing.assert_close(read_checkpoint(resumed), read_checkpoint(unbroken), rtol=0, atol=0)
 
@@ -114,7 +106,9 @@ def test_a_save_that_fails_on_one_rank_ends_the_job_and_loses_no_checkpoint(job,
     with pytest.raises(RuntimeError, match=message):
         run_ranks(2, fail_in_the_second_save, job.config(*common, "checkpoint.timeout_minutes=0.1"), fault)
     assert [path.name for path in Path("run/checkpoints").glob("step-*")] == ["step-0000002"]
-    assert read_metrics(train(job, 2, *common)) == read_metrics(train(job, 2, *common, "run.dir=unbroken"))
+    assert read_metrics(train_on_ranks(job, 2, *common)) == read_metrics(
+        train_on_ranks(job, 2, *common, "run.dir=unbroken")
+    )
 
 
 def peak_bytes(world, config):

@@ -18,7 +18,7 @@ from megatron_ernie.checkpoint import saver
 from megatron_ernie.config import read_config
 from megatron_ernie.errors import UserError
 from megatron_ernie.training.settings import Config
-from tests.support.training import read_checkpoint, read_metrics
+from tests.support.training import assert_same_run, read_checkpoint, read_metrics
 
 
 def contents(folder):
@@ -31,11 +31,6 @@ def checkpoints(folder):
 
 def fill_the_disk(*_):
     raise OSError(errno.ENOSPC, "No space left on device")
-
-
-def assert_same_run(actual, expected):
-    assert read_metrics(actual) == read_metrics(expected)
-    torch.testing.assert_close(read_checkpoint(actual), read_checkpoint(expected), rtol=0, atol=0)
 
 
 def test_a_run_leaves_its_config_metrics_and_newest_checkpoints(job):
