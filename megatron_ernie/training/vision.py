@@ -95,7 +95,8 @@ def _run_phase(
     for taps in (*inflation_taps(objective.student), *inflation_taps(objective.discriminator)):
         taps.requires_grad_(inflated)
     phase, validation = "video" if inflated else "images", (pools[1], measure)
-    fit(job, phase, settings, objective.student, pools[0], losses, validation, objective.discriminator)
+    facts = {"teacher weights": objective.teacher.fingerprint} if objective.teacher else {}
+    fit(job, phase, settings, objective.student, pools[0], losses, validation, objective.discriminator, facts=facts)
 
 
 def _as_images(step: Step[np.ndarray]) -> Step[np.ndarray]:

@@ -73,7 +73,7 @@ class Objective:
     def _terms(self, step: Step[np.ndarray], items: Items, level: int, adversarial: bool) -> tuple[Terms, Tensor]:
         """The losses [items], and how often each item has each bit on [items, bits]."""
         moves = step.stack(item.random.uniform(-1, 1, 3).astype(np.float32) for item in items)
-        real = from_bytes(_move(step.stack(item.data for item in items), moves))
+        real = from_bytes(move(step.stack(item.data for item in items), moves))
         features = self.tokenizer.features(real)
         with torch.autocast(real.device.type, enabled=False):
             scales, total = self._quantize(step, items, self.tokenizer.latent(features, level))
@@ -114,7 +114,7 @@ class Objective:
         """Taken where the backbone reads: at one token for 2 x 2 positions."""
         grid = Seen.count(1, (features.shape[2], features.shape[3]))[1:]
         guesses = self.student["to_teacher"](resize(features, grid))
-        targets = _move(resize(targets, grid), moves)
+        targets = move(resize(targets, grid), moves)
         return 1 - (F.normalize(guesses.float(), dim=-1) * F.normalize(targets.float(), dim=-1)).sum(-1)
 
 
@@ -127,7 +127,7 @@ def _entropy(logits: Tensor) -> Tensor:
     return F.softplus(logits) - logits * logits.sigmoid()
 
 
-def _move(pictures: Tensor, moves: Tensor) -> Tensor:
+def move(pictures: Tensor, moves: Tensor) -> Tensor:
     """Shift and mirror [n, frames, height, width, channels] at any resolution, by `moves` [n, 3] in -1 to 1."""
     places = []
     for size, shift in zip(pictures.shape[2:4], moves.T, strict=False):
