@@ -23,6 +23,7 @@ NAMES = (
     "fused",
     "train",
     "generate",
+    "vision",
     "generate_media",
     "dispatch",
     "context",
