@@ -7,8 +7,8 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
+from io import TextIOWrapper
 from pathlib import Path
-from typing import TextIO
 
 from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import modality_of
@@ -65,7 +65,7 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
 
 
-def open_text(path: Path) -> TextIO:
+def open_text(path: Path) -> TextIOWrapper:
     """Bytes that are not UTF-8 become surrogates, for the reader to name their line."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")

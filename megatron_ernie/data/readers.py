@@ -2,9 +2,11 @@
 
 import gzip
 import json
+import math
 import re
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +28,9 @@ def read_documents(path: Path, text_key: str) -> Iterator[str]:
     if format is Format.TEXT:
         texts = _plain_text(path)
     elif format is Format.PARQUET:
-        texts = _parquet(path, text_key)
+        texts = (text for _, text in read_column(path, text_key))
     else:
-        texts = _json_lines(path, text_key)
+        texts = (text_in(record, text_key, where) for where, record in read_records(path, [text_key]))
     blank = True
     with reading(path):
         for text in filter(None, texts):
@@ -48,24 +50,34 @@ def _plain_text(path: Path) -> Iterator[str]:
             yield text
 
 
-def _json_lines(path: Path, text_key: str) -> Iterator[str]:
-    for where, record in read_records(path, [text_key]):
-        if text_key not in record:
-            raise UserError(f"{where} has no key {text_key!r}. {_NAME_THE_KEY} {list(record)[:20]}.")
-        yield string_in(record, text_key, where)
+def text_in(record: dict[str, Any], text_key: str, where: str) -> str:
+    if text_key not in record:
+        raise UserError(f"{where} has no key {text_key!r}. {_NAME_THE_KEY} {list(record)[:20]}.")
+    return string_in(record, text_key, where)
 
 
 def read_records(path: Path, keys: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each object in a file of JSON lines, after its place for messages. Their example of a line has `keys`."""
+    return ((f"{path}, line {number}", record) for number, _, record in read_lines(path, keys))
+
+
+def read_lines(
+    path: Path, keys: Sequence[str], span: range | None = None, first: int = 1
+) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    """Each object's line number, bytes and content, in the file or in a `span` of bytes that begins at line `first`."""
     remedy = f"Each line must be one object, such as {json.dumps(dict.fromkeys(keys, '...'), ensure_ascii=False)}."
+    left = len(span) if span else math.inf
     with reading(path), open_text(path) as file:
+        file.reconfigure(encoding="utf-8", errors=file.errors, newline="")  # So that a line keeps all its bytes.
         try:
-            for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
+            if span:
+                file.buffer.seek(span.start)
+            for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE) if left > 0 else "", ""), first):
                 check_decoded(line, path, number)
+                left -= (size := len(line.encode()))
                 # Files joined with `cat` keep their byte-order marks.
                 if record := line.lstrip("\ufeff").strip():
-                    where = f"{path}, line {number}"
-                    yield where, _parse(record, where, remedy, whole=len(line) < LONGEST_LINE)
+                    yield number, size, _parse(record, f"{path}, line {number}", remedy, len(line) < LONGEST_LINE)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise UserError(
                 f"{path} is not a whole gzip file ({error}). Copy it again, or correct its name."
@@ -98,24 +110,30 @@ def string_in(record: dict[str, Any], key: str, where: str) -> str:
     return text
 
 
-def _parquet(path: Path, text_key: str) -> Iterator[str]:
+def read_column(path: Path, text_key: str, groups: range | None = None) -> Iterator[tuple[int, str]]:
+    """The number and text of each row of a Parquet file, or of some of its row `groups`."""
+    with open_parquet(path) as file:
+        columns = file.schema_arrow.names
+        if text_key not in columns:
+            raise UserError(f"{path} has no column {text_key!r}. {_NAME_THE_KEY} {columns[:20]}.")
+        first = 1 + sum(file.metadata.row_group(group).num_rows for group in range(groups.start if groups else 0))
+        batches = file.iter_batches(batch_size=256, row_groups=groups, columns=[text_key], use_threads=False)
+        for row, text in enumerate((text for batch in batches for text in batch.column(0).to_pylist()), first):
+            if not isinstance(text, str):
+                value = "null" if text is None else repr(text)[:40]
+                raise UserError(f"{path}, row {row}: {text_key!r} is {value}, not a string. Mend or remove the row.")
+            yield row, text
+
+
+@contextmanager
+def open_parquet(path: Path) -> Iterator[Any]:
     import pyarrow
     import pyarrow.parquet
 
     try:
         # Without a buffer size, a whole row group is read at once, and that may be the whole file.
         with path.open("rb") as raw, pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False) as file:
-            columns = file.schema_arrow.names
-            if text_key not in columns:
-                raise UserError(f"{path} has no column {text_key!r}. {_NAME_THE_KEY} {columns[:20]}.")
-            batches = file.iter_batches(batch_size=256, columns=[text_key], use_threads=False)
-            for row, text in enumerate((text for batch in batches for text in batch.column(0).to_pylist()), 1):
-                if not isinstance(text, str):
-                    value = "null" if text is None else repr(text)[:40]
-                    raise UserError(
-                        f"{path}, row {row}: {text_key!r} is {value}, not a string. Mend or remove the row."
-                    )
-                yield text
+            yield file
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise UserError(f"{path} is not a whole Parquet file ({error}). Copy it again, or correct its name.") from error
 

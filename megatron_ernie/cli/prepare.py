@@ -1,0 +1,19 @@
+"""`ernie data prepare`."""
+
+from megatron_ernie.cli.options import ConfigFile, Overrides
+from megatron_ernie.config import read_config
+from megatron_ernie.data.curation.settings import PrepareConfig
+from megatron_ernie.training.progress import Display
+
+
+def prepare(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Filter, deduplicate and decontaminate data, and tokenize it to shards. The same command again resumes.
+
+    On several nodes: torchrun --nnodes N ... -m megatron_ernie data prepare CONFIG
+    """
+    settings = read_config(PrepareConfig, config, overrides or ())
+    from megatron_ernie.data.curation import run
+    from megatron_ernie.parallel.world import join_world
+
+    with join_world() as world, Display(silent=not world.leads) as display:
+        run.prepare(settings, world, display)

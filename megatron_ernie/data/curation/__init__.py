@@ -1,0 +1,1 @@
+"""`ernie data prepare`: cleaning data, and tokenizing it to shards."""

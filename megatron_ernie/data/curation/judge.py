@@ -1,0 +1,96 @@
+"""The steps that judge a document by itself, and the keys by which its copies will find it."""
+
+import hashlib
+from base64 import b64encode
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from megatron_ernie.data.catalog import Item, describe
+from megatron_ernie.data.curation import minhash, pictures
+from megatron_ernie.data.curation.benchmarks import Benchmarks
+from megatron_ernie.data.curation.heuristics import size_flaw, text_flaw
+from megatron_ernie.data.curation.letters import letters_of
+from megatron_ernie.data.curation.notes import Note, Removal
+from megatron_ernie.data.curation.settings import PrepareSettings
+from megatron_ernie.data.curation.spans import Document
+from megatron_ernie.data.draws import digest, draw, draws
+from megatron_ernie.errors import UserError
+
+DAMAGED = "damaged media"
+_NO_KEYS = np.zeros(0, np.uint64)
+_NO_SKETCH = _NO_KEYS, b""
+_BAND_SALTS = draws(3, np.arange(max(minhash.BANDS, pictures.BANDS)))
+
+
+def text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+class Judge:
+    def __init__(self, settings: PrepareSettings, benchmarks: Path) -> None:
+        self._settings, decontamination = settings, settings.decontamination
+        self._benchmarks = Benchmarks(benchmarks, decontamination) if decontamination.benchmarks else None
+        self._needs_letters = settings.heuristics.enabled or settings.duplicates.enabled or bool(self._benchmarks)
+
+    def __call__(self, document: Document) -> tuple[Note, np.ndarray]:
+        """Its note and its uint64 keys. A document that is removed has no keys, so it makes no other a copy."""
+        content, text = document.content, document.text
+        letters = letters_of(text if self._needs_letters else "")
+        try:
+            items = [] if isinstance(content, str) else describe(content).items
+            removal = self._removal(text, letters, items)
+            thumbnails = [] if removal else [_decode(item) for item in items]
+        except UserError as error:
+            removal = Removal(DAMAGED, "cannot be decoded", str(error))
+        if removal:
+            return Note(document.place, removal), _NO_KEYS
+        is_pair = not isinstance(content, str) and content.paired
+        media, settings, (bands, signature) = [item.draw for item in items], self._settings.duplicates, _NO_SKETCH
+        if is_pair:
+            # Labels repeat, so a pair is a copy by its media.
+            salt = draw(settings.by_caption and text)
+            own = digest(media, salt)
+            if settings.enabled and settings.perceptual and thumbnails[0] is not None:
+                bands, signature = pictures.sketch_picture(thumbnails[0])
+        else:
+            # The same words around other media are another document.
+            salt, own = (draw(media), digest(media, text)) if media else (0, text_digest(text))
+            if settings.enabled and settings.near and len(letters) >= max(minhash.FEWEST_LETTERS, settings.shingle):
+                bands, signature = minhash.sketch_text(letters, settings.shingle)
+        modalities = sorted({item.header.modality for item in items})
+        note = Note(document.place, None, own, modalities, is_pair, b64encode(signature).decode())
+        if not settings.enabled:
+            return note, _NO_KEYS
+        return note, np.append(draws(salt, bands ^ _BAND_SALTS[: len(bands)]), np.uint64(int(own[:16], 16)))
+
+    def _removal(self, text: str, letters: np.ndarray, items: Sequence[Item]) -> Removal | None:
+        heuristics, sizes = self._settings.heuristics, self._settings.media_size
+        if heuristics.enabled and (flaw := text_flaw(text, letters, heuristics, with_media=bool(items))):
+            return Removal("heuristics", *flaw)
+        for item in items:
+            if sizes.enabled and (flaw := size_flaw(item.header, sizes)):
+                return Removal("media size", *flaw)
+        if self._benchmarks and (place := self._benchmarks.quoted_in(letters)):
+            return Removal("decontamination", "quotes a benchmark", place)
+        return None
+
+
+def _decode(item: Item) -> np.ndarray | None:
+    """Decodes all of the file, as one that was cut short has a good header. A picture gives its thumbnail."""
+    from megatron_ernie.media.pixels import read_shots  # Text alone needs neither Pillow nor av.
+    from megatron_ernie.media.sound import stream_sound
+    from megatron_ernie.media.view import View
+
+    file, header, _ = item
+    if header.modality == "audio":
+        for _ in stream_sound(file, header):
+            pass
+        return None
+    # Decoders shrink by whole factors, which would blur copies of different sizes differently at the last step.
+    detail = min(1.0, 8 * pictures.SIDE / min(header.width, header.height))
+    for shot in read_shots(file, header, View((0, 0, 1, 1), (pictures.SIDE, pictures.SIDE), detail)):
+        if header.modality == "image":
+            return np.asarray(shot.render())
+    return None

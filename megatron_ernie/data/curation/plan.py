@@ -1,0 +1,145 @@
+"""What there is to do: the input's spans, the chunks in which workers take them, and the folders that they go to."""
+
+import hashlib
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from megatron_ernie.data.cache import cache_folder
+from megatron_ernie.data.curation.settings import PrepareConfig
+from megatron_ernie.data.curation.spans import Span, cut_records, cut_text
+from megatron_ernie.data.draws import digest
+from megatron_ernie.data.files import RECORD_FORMATS, Format, find_files, format_of, reading
+from megatron_ernie.data.holdings import Found, distinct, find
+from megatron_ernie.data.records import files_behind
+from megatron_ernie.data.settings import SourceSettings
+from megatron_ernie.errors import UserError
+
+MOST_SPANS = 2**24
+
+
+class Input(NamedTuple):
+    format: Format
+    size: int
+    stamp: str
+    """Changes with the size or the time of any file behind it."""
+
+
+class Part(NamedTuple):
+    """A prepared folder to write."""
+
+    folder: str
+    """Within `prepare.out`, or empty for that itself."""
+    files: tuple[Path, ...]
+
+
+class Inputs:
+    """The files that a config names, in its order, and how they are divided among prepared folders."""
+
+    def __init__(self, config: PrepareConfig) -> None:
+        data = config.data
+        found = [_find(entry.path, config) for entry in data.train]
+        # Each file goes by one name, however many entries lead to it.
+        names = {path.resolve(): path for each in reversed(found) for path in (*each.texts, *each.records)}
+        found = [Found(*([names[path.resolve()] for path in paths] for paths in each)) for each in found]
+        self.files = {path: _describe(path) for each in found for path in (*each.texts, *each.records)}
+        patterns = config.prepare.decontamination.benchmarks
+        benchmarks = distinct(find_files(pattern, "prepare.decontamination.benchmarks") for pattern in patterns)
+        self.benchmarks = {path: _describe(path) for path in benchmarks}
+        self.parts, self.sources = _divide(data.train, found)
+
+
+@dataclass(frozen=True)
+class Plan:
+    spans: list[Span]
+    """In the order of the config, which decides which copy is the first."""
+    chunks: list[range]
+    """Numbers of spans."""
+    names: list[str]
+    """Of each chunk. A name changes with whatever the chunk's scan depends on."""
+    chunk_bytes: int
+
+    def chunk_of(self, span: int) -> int:
+        return bisect_right(self.chunks, span, key=lambda chunk: chunk.start) - 1
+
+
+def make_plan(inputs: Inputs, config: PrepareConfig, listings: Path) -> Plan:
+    """It follows from the config and the files alone, and so not from the number of workers."""
+    total, prepare = sum(each.size for each in inputs.files.values()), config.prepare
+    most = prepare.chunk_bytes or 2 ** min(max(total.bit_length() - 8, 22), 30)
+    spans: list[Span] = []
+    for number, (path, (format, size, _)) in enumerate(inputs.files.items()):
+        if format not in RECORD_FORMATS:
+            spans += cut_text(path, format, config.data.text_key, most)
+        elif size > 2 * most:
+            spans += cut_records(path, format, most, listings / f"listing-{number}")
+        else:
+            spans.append(Span(path, format, size))
+    if len(spans) > MOST_SPANS:
+        raise UserError(f"data.train has over {MOST_SPANS:,} files or chunks. Join files, or raise prepare.chunk_bytes.")
+    chunks = [range(group[0], group[-1] + 1) for group in group_spans(spans, range(len(spans)), most)]
+    steps = prepare.model_dump(mode="json", include={"heuristics", "media_size", "decontamination", "duplicates"})
+    rules = digest(steps, config.data.text_key, [each.stamp for each in inputs.benchmarks.values()])
+    marks = [(inputs.files[span.path].stamp, str(span.within)) for span in spans]
+    return Plan(spans, chunks, [digest(rules, marks[chunk.start : chunk.stop]) for chunk in chunks], most)
+
+
+def group_spans(spans: Sequence[Span], numbers: Iterable[int], most: int) -> Iterator[list[int]]:
+    """Runs of the `numbers` whose spans add up to `most` bytes at most, or of one that is larger."""
+    group: list[int] = []
+    size = 0
+    for number in numbers:
+        if group and size + spans[number].size > most:
+            yield group
+            group, size = [], 0
+        group.append(number)
+        size += spans[number].size
+    if group:
+        yield group
+
+
+def _find(pattern: str, config: PrepareConfig) -> Found:
+    out = config.prepare.out
+    if out.resolve().is_relative_to(Path(pattern).expanduser().resolve()):
+        raise UserError(f"prepare.out={out} lies in {pattern}, and would be read as data. Choose a folder outside it.")
+    found = find(pattern, "data.train", cache_folder(config.data.cache_dir), config.data.text_key)
+    if ids := [*found.prepared, *(path for path in found.texts if format_of(path) is Format.MEGATRON)]:
+        raise UserError(f"data.train: {ids[0]} is tokenized already. Train on it as it is, or name the files it came from.")
+    return found
+
+
+def _describe(path: Path) -> Input:
+    format, size, hasher = format_of(path), 0, hashlib.sha256()
+    assert format
+    with reading(path):
+        for file in files_behind(path) if format in RECORD_FORMATS else [path]:
+            stat = file.stat()
+            hasher.update(repr((str(file), stat.st_size, stat.st_mtime_ns)).encode())
+            size += stat.st_size
+    return Input(format, size, hasher.hexdigest()[:32])
+
+
+def _divide(entries: Sequence[SourceSettings], found: Sequence[Found]) -> tuple[list[Part], list[SourceSettings]]:
+    """The folders, and entries that name them so as to make the same sources as `entries` do, with the same numbers."""
+    is_pooled = not any(entry.weight or entry.name for entry in entries)
+    folders: dict[tuple[Path, ...], str] = {}
+    sources, seen = [], set()
+    for number, (entry, (texts, records, _)) in enumerate(zip(entries, found, strict=True)):
+        if is_pooled:
+            texts = [] if number else distinct(each.texts for each in found)
+            records = [path for path in records if (path, entry.direction) not in seen]
+            seen |= {(path, entry.direction) for path in records}
+        if not texts and not records:
+            sources.append(sources[0])  # It counts once, and keeps the later entries' numbers, which seed them.
+            continue
+        label = "text" if is_pooled and texts else entry.name or Path(entry.path).name.partition(".")[0]
+        folder = folders.setdefault((*texts, *records), f"{number}-{re.sub(r'[^A-Za-z0-9]+', '-', label)[:40]}".strip("-"))
+        # A stage's weights may call an entry by its path, which is about to change.
+        name = entry.name or (None if is_pooled else entry.path)
+        sources.append(entry.model_copy(update={"path": folder, "name": name}))
+    if is_pooled and set(sources) == {SourceSettings(path=sources[0].path)}:
+        return [Part("", files) for files in folders], []
+    return [Part(folder, files) for files, folder in folders.items()], sources

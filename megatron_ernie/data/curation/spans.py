@@ -1,0 +1,147 @@
+"""Cuts input files into spans that can be read on their own, and reads them."""
+
+import gzip
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from megatron_ernie.data.formats import LONGEST_LINE, RECORD_FORMATS, Format, reading
+from megatron_ernie.data.readers import open_parquet, read_column, read_documents, read_lines, text_in
+from megatron_ernie.data.records import Record, read_records
+from megatron_ernie.media.file import MediaFile
+
+_TAR_BLOCK = 512
+
+
+class Span(NamedTuple):
+    path: Path
+    format: Format
+    size: int
+    """About the sum of its documents' sizes."""
+    within: range | None = None
+    """Bytes of JSON lines, row groups of Parquet, or bytes of `listing`. None is the whole file."""
+    listing: Path | None = None
+    """The records of a large tar or folder, written out once, since listing them takes a pass over all."""
+
+    @property
+    def has_media(self) -> bool:
+        return self.format in RECORD_FORMATS
+
+    def count_lines(self) -> int:
+        """The lines by which it shifts the numbers in the file's later spans."""
+        if self.format is not Format.JSON_LINES or not self.within:
+            return 0
+        with reading(self.path), self.path.open("rb") as file:
+            file.seek(self.within.start)
+            return sum(file.read(min(2**20, self.within.stop - at)).count(b"\n") for at in self.within[:: 2**20])
+
+
+class Document(NamedTuple):
+    content: str | Record
+    place: int | str
+    """The number of its line, counted from the span's first, or else its place in full."""
+    size: int
+    """About the bytes that it takes in the input, uncompressed."""
+
+    @property
+    def text(self) -> str:
+        parts = [self.content] if isinstance(self.content, str) else self.content.parts
+        return "\n".join(part for part in parts if isinstance(part, str))
+
+
+def cut_text(path: Path, format: Format, text_key: str, most: int) -> list[Span]:
+    """Spans of about `most` bytes. Compressed JSON lines and plain text can only be read from their beginning."""
+    with reading(path):
+        if format is Format.PARQUET:
+            return list(_cut_parquet(path, text_key, most))
+        if path.suffix.lower() == ".gz":
+            return [Span(path, format, _unpacked_size(path))]
+        if format is Format.TEXT or (size := path.stat().st_size) <= most:
+            return [Span(path, format, path.stat().st_size)]
+        edges = [0]
+        with path.open("rb") as file:
+            while edges[-1] < size:
+                file.seek(edges[-1] + most - 1)
+                # A line that does not end within the limit is refused when it is read.
+                edges.append(min(size, file.tell()) if file.readline(4 * LONGEST_LINE).endswith(b"\n") else size)
+        return [Span(path, format, end - begin, range(begin, end)) for begin, end in pairwise(edges)]
+
+
+def cut_records(path: Path, format: Format, most: int, listing: Path) -> Iterator[Span]:
+    begin = size = 0
+    with listing.open("wb") as file:
+        for record in read_records(path):
+            if size >= most:
+                yield Span(path, format, size, range(begin, file.tell()), listing)
+                begin, size = file.tell(), 0
+            parts = [
+                part if isinstance(part, str) else (str(part.path), part.offset, part.size, part.member)
+                for part in record.parts
+            ]
+            fields = {"parts": parts, "paired": record.paired, "speaker": record.speaker, "where": record.where}
+            file.write(json.dumps(fields).encode() + b"\n")
+            size += _size_of(record, format)
+        yield Span(path, format, size, range(begin, file.tell()), listing)
+
+
+def read_span(span: Span, text_key: str, first_line: int = 1) -> Iterator[Document]:
+    """The documents that training reads there. `first_line` is for messages."""
+    if span.has_media:
+        records = _listed(span.listing, span.within) if span.listing else read_records(span.path)
+        return (Document(record, record.where, _size_of(record, span.format)) for record in records)
+    return (document for document in _texts(span, text_key, first_line) if document.content)
+
+
+def _texts(span: Span, text_key: str, first_line: int) -> Iterator[Document]:
+    path = span.path
+    if span.format is Format.JSON_LINES:
+        for number, size, fields in read_lines(path, [text_key], span.within, first_line):
+            yield Document(text_in(fields, text_key, f"{path}, line {number}"), number - first_line, size)
+    elif span.format is Format.PARQUET:
+        with reading(path):
+            for row, text in read_column(path, text_key, span.within):
+                yield Document(text, f"{path}, row {row}", len(text.encode()))
+    else:
+        yield from (Document(text, str(path), len(text.encode())) for text in read_documents(path, text_key))
+
+
+def _listed(listing: Path, within: range | None) -> Iterator[Record]:
+    for _, _, fields in read_lines(listing, [], within):
+        parts = (part if isinstance(part, str) else MediaFile(Path(part[0]), *part[1:]) for part in fields["parts"])
+        yield Record(**fields | {"parts": tuple(parts)})
+
+
+def _size_of(record: Record, format: Format) -> int:
+    sizes = [len(part.encode()) if isinstance(part, str) else part.size or _file_size(part) for part in record.parts]
+    return sum(sizes) + (format is Format.TAR) * sum(_TAR_BLOCK + -size % _TAR_BLOCK for size in sizes)
+
+
+def _file_size(file: MediaFile) -> int:
+    with reading(file.path):
+        return 0 if file.member else file.path.stat().st_size
+
+
+def _cut_parquet(path: Path, text_key: str, most: int) -> Iterator[Span]:
+    with open_parquet(path) as file:
+        metadata = file.metadata
+    begin = size = 0
+    for number in range(metadata.num_row_groups):
+        columns = map(metadata.row_group(number).column, range(metadata.num_columns))
+        size += sum(column.total_uncompressed_size for column in columns if column.path_in_schema == text_key)
+        if size >= most or number + 1 == metadata.num_row_groups:
+            yield Span(path, Format.PARQUET, size, range(begin, number + 1))
+            begin, size = number + 1, 0
+
+
+def _unpacked_size(path: Path) -> int:
+    """From how well its beginning was compressed."""
+    with path.open("rb") as raw, gzip.open(raw) as file:
+        size = os.fstat(raw.fileno()).st_size
+        with suppress(gzip.BadGzipFile, EOFError, zlib.error):  # Reading the documents names the flaw.
+            return len(file.read(2**22)) * size // raw.tell()
+    return size
