@@ -29,6 +29,7 @@ NAMES = (
     "context",
     "pipeline",
     "checkpoint",
+    "data",
 )
 
 

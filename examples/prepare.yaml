@@ -12,8 +12,11 @@ tokenizers:
 
 prepare:
   out: runs/prepared
-  heuristics: true
-  media_size: true
+  # These three run by default. To turn one off: prepare.duplicates=false
+  heuristics:
+    min_letters: 6
+  media_size:
+    min_side: 16
   duplicates:
     similarity: 0.5
   decontamination:

@@ -14,6 +14,7 @@ from megatron_ernie.cli.export import export
 from megatron_ernie.cli.generate import generate
 from megatron_ernie.cli.import_ import import_
 from megatron_ernie.cli.inspect import inspect
+from megatron_ernie.cli.prepare import prepare
 from megatron_ernie.cli.serve import serve
 from megatron_ernie.cli.train import train, train_refiner, train_tokenizer
 from megatron_ernie.errors import UserError
@@ -43,6 +44,7 @@ refiner_app.command("train")(train_refiner)
 tokenizer_app.command("train")(train_tokenizer)
 app.add_typer(data_app, name="data")
 data_app.command()(inspect)
+data_app.command()(prepare)
 tokenizer_app.command()(serve)
 
 app.command()(train)

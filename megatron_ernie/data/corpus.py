@@ -9,6 +9,7 @@ from random import Random
 from typing import TYPE_CHECKING
 
 from megatron_ernie.data.cache import cache_folder
+from megatron_ernie.data.curation.sources import with_prepared_sources
 from megatron_ernie.data.draws import DRAWS, text_draw
 from megatron_ernie.data.encoded import Encoders, MediaEncoder
 from megatron_ernie.data.entries import Entries
@@ -37,7 +38,7 @@ class Corpus:
     """Finds the files and tries the first few of each entry. The rest are checked by the first full pass."""
 
     def __init__(self, settings: DataSettings) -> None:
-        self._settings = settings
+        self._settings = settings = with_prepared_sources(settings)
         self._entries = Entries(settings, cache_folder(settings.cache_dir))
         pairs = (path for path in self._entries.texts if format_of(path) is Format.MEGATRON)
         self.needs_named_tokenizer = next(pairs, None)

@@ -72,7 +72,9 @@ def read_lines(
         try:
             if span:
                 file.buffer.seek(span.start)
-            for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE) if left > 0 else "", ""), first):
+            for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), first):
+                if left <= 0:
+                    return
                 check_decoded(line, path, number)
                 left -= (size := len(line.encode()))
                 # Files joined with `cat` keep their byte-order marks.

@@ -26,7 +26,8 @@ _ARRAYS = ("hashes", "owners", "sieve", "places")
 def index_benchmarks(paths: Sequence[Path], text_key: str, settings: DecontaminationSettings, folder: Path) -> None:
     """Write what `Benchmarks(folder)` reads."""
     places: list[str] = []
-    hashes, owners, lengths = [], [], set()
+    hashes: list[np.ndarray] = []
+    owners, lengths = [], set()
     for path in paths:
         known, passed_over = len(places), 0
         for where, question, others in _items(path, text_key):

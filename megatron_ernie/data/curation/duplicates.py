@@ -67,7 +67,9 @@ def copies_in(work: Work, span: int) -> Iterator[tuple[int, int]]:
 def removal_of(work: Work, note: Note, original: int) -> Removal:
     first = work.note(original)
     what = note.modalities[0] if note.is_pair else "text"
-    return Removal(f"{'exact' if first.digest == note.digest else 'near'} duplicates", what, work.where(original, first))
+    return Removal(
+        f"{'exact' if first.digest == note.digest else 'near'} duplicates", what, work.where(original, first)
+    )
 
 
 def _pairs(keys: Blocks) -> Iterator[np.ndarray]:

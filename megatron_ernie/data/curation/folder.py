@@ -2,15 +2,17 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
+from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.data.curation.plan import Inputs
 from megatron_ernie.data.curation.settings import PrepareConfig
+from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import write_atomically
 
@@ -18,6 +20,7 @@ VERSION = 1
 
 _MAY_CHANGE = ("prepare.out", "prepare.workers", "prepare.device", "prepare.check_disk")
 _DATA_KEYS = ("data.train", "data.text_key", "data.dropout_variants", "data.media_variants")
+_TO_TRAIN_A_TOKENIZER = ("data.valid_fraction", "tokenizers.text.", "prepare.seed")
 
 
 class Record(BaseModel, frozen=True):
@@ -33,9 +36,8 @@ class Record(BaseModel, frozen=True):
 
 
 def record_of(config: PrepareConfig, inputs: Inputs, fingerprints: Mapping[str, str]) -> Record:
-    flat, keys = config.flat(), _DATA_KEYS
-    if "text" not in fingerprints:
-        keys += ("data.valid_fraction", "tokenizers.text.", "prepare.seed")  # type: ignore[assignment]
+    flat = config.flat()
+    keys = _DATA_KEYS if "text" in fingerprints else (*_DATA_KEYS, *_TO_TRAIN_A_TOKENIZER)
     steps = [key for key in flat if key.startswith("prepare.") and key not in (*_MAY_CHANGE, "prepare.seed")]
     stamps = {str(path): each.stamp for path, each in (inputs.files | inputs.benchmarks).items()}
     return Record(
@@ -52,7 +54,10 @@ class OutFolder:
 
     @property
     def is_done(self) -> bool:
-        return self._read().state == "done"
+        """Whether it was finished, and training would still find all of it."""
+        with suppress(UserError):
+            return self._read().state == "done" and bool(Corpus(DataSettings(train=self.path)))  # type: ignore[arg-type]
+        return False
 
     @contextmanager
     def claim(self, record: Record) -> Iterator[None]:
@@ -65,7 +70,9 @@ class OutFolder:
             try:
                 lock.acquire()
             except Timeout as error:
-                raise UserError(f"another job is preparing {self.path}. Stop it, or use another prepare.out.") from error
+                raise UserError(
+                    f"another job is preparing {self.path}. Stop it, or use another prepare.out."
+                ) from error
         try:
             with self.writing():
                 if self._file.exists() and (earlier := self._read()).state != "open":
@@ -78,8 +85,8 @@ class OutFolder:
 
     def reopen(self) -> None:
         """Allow changes, unless work has begun that they would spoil. Scans are named by what they depend on."""
-        if not (self.work / "tokenizers").exists():
-            self._write(self._read().model_copy(update={"state": "open"}))
+        if not (self.work / "tokenizers").exists() and (record := self._read()).state == "working":
+            self._write(record.model_copy(update={"state": "open"}))
 
     def finish(self) -> None:
         self._write(self._read().model_copy(update={"state": "done"}))

@@ -55,7 +55,10 @@ def size_flaw(header: Header, settings: MediaSizeSettings) -> Flaw | None:
 
 
 def _letter_share(codes: np.ndarray) -> float:
-    return np.count_nonzero(weights().take(codes)) / max(1, np.count_nonzero(codes > ord(" ")))
+    is_letter = weights().take(codes) > 0
+    # A row of one symbol counts once, for the sake of tables and of the rules in comments.
+    is_symbol = ~is_letter & (codes > ord(" ")) & np.append(True, codes[1:] != codes[:-1])
+    return int(np.count_nonzero(is_letter)) / max(1, int(np.count_nonzero(is_letter | is_symbol)))
 
 
 def _unbroken_share(codes: np.ndarray) -> float:

@@ -79,7 +79,9 @@ def make_plan(inputs: Inputs, config: PrepareConfig, listings: Path) -> Plan:
         else:
             spans.append(Span(path, format, size))
     if len(spans) > MOST_SPANS:
-        raise UserError(f"data.train has over {MOST_SPANS:,} files or chunks. Join files, or raise prepare.chunk_bytes.")
+        raise UserError(
+            f"data.train has over {MOST_SPANS:,} files or chunks. Join files, or raise prepare.chunk_bytes."
+        )
     chunks = [range(group[0], group[-1] + 1) for group in group_spans(spans, range(len(spans)), most)]
     steps = prepare.model_dump(mode="json", include={"heuristics", "media_size", "decontamination", "duplicates"})
     rules = digest(steps, config.data.text_key, [each.stamp for each in inputs.benchmarks.values()])
@@ -107,7 +109,9 @@ def _find(pattern: str, config: PrepareConfig) -> Found:
         raise UserError(f"prepare.out={out} lies in {pattern}, and would be read as data. Choose a folder outside it.")
     found = find(pattern, "data.train", cache_folder(config.data.cache_dir), config.data.text_key)
     if ids := [*found.prepared, *(path for path in found.texts if format_of(path) is Format.MEGATRON)]:
-        raise UserError(f"data.train: {ids[0]} is tokenized already. Train on it as it is, or name the files it came from.")
+        raise UserError(
+            f"data.train: {ids[0]} is tokenized already. Train on it as it is, or name the files it came from."
+        )
     return found
 
 
@@ -126,7 +130,8 @@ def _divide(entries: Sequence[SourceSettings], found: Sequence[Found]) -> tuple[
     """The folders, and entries that name them so as to make the same sources as `entries` do, with the same numbers."""
     is_pooled = not any(entry.weight or entry.name for entry in entries)
     folders: dict[tuple[Path, ...], str] = {}
-    sources, seen = [], set()
+    sources: list[SourceSettings] = []
+    seen = set()
     for number, (entry, (texts, records, _)) in enumerate(zip(entries, found, strict=True)):
         if is_pooled:
             texts = [] if number else distinct(each.texts for each in found)
@@ -136,7 +141,9 @@ def _divide(entries: Sequence[SourceSettings], found: Sequence[Found]) -> tuple[
             sources.append(sources[0])  # It counts once, and keeps the later entries' numbers, which seed them.
             continue
         label = "text" if is_pooled and texts else entry.name or Path(entry.path).name.partition(".")[0]
-        folder = folders.setdefault((*texts, *records), f"{number}-{re.sub(r'[^A-Za-z0-9]+', '-', label)[:40]}".strip("-"))
+        folder = folders.setdefault(
+            (*texts, *records), f"{number}-{re.sub(r'[^A-Za-z0-9]+', '-', label)[:40]}".strip("-")
+        )
         # A stage's weights may call an entry by its path, which is about to change.
         name = entry.name or (None if is_pooled else entry.path)
         sources.append(entry.model_copy(update={"path": folder, "name": name}))

@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from megatron_ernie.data.cache import read_manifest
@@ -30,6 +29,9 @@ class Named:
             if (path := getattr(settings, kind).path)
         }
 
+    def beside(self, text: TextTokenizer) -> Tokenizers:
+        return Tokenizers(text, **self.media)  # type: ignore[arg-type]
+
     def fingerprints(self) -> dict[str, str]:
         media: dict[str, str] = {kind: tokenizer.fingerprint() for kind, tokenizer in self.media.items()}
         return media | ({"text": self.text.fingerprint} if self.text else {})
@@ -39,8 +41,8 @@ class Named:
         for modality, kind in _KINDS.items():
             if modality in places and kind not in self.media:
                 raise UserError(
-                    f"{places[modality]} holds {modality}, and tokenizers.{kind} names no tokenizer for it. Name one, or "
-                    f"a run folder that has one. To train one: ernie tokenizer train {kind} CONFIG"
+                    f"{places[modality]} holds {modality}, and tokenizers.{kind} names no tokenizer for it. Name one, "
+                    f"or a run folder that has one. To train one: ernie tokenizer train {kind} CONFIG"
                 )
 
 
@@ -53,7 +55,7 @@ def provide_tokenizers(work: Work, named: Named, progress: Progress) -> None:
     seen = {name: place for scan in scans for name, place in scan["seen"].items()}
     named.require(seen)
     shutil.rmtree(draft, ignore_errors=True)
-    replace(Tokenizers(named.text or _train(work, DAMAGED in seen, progress)), **named.media).save(draft)
+    named.beside(named.text or _train(work, DAMAGED in seen, progress)).save(draft)
     sync(*draft.rglob("*"))
     draft.rename(folder)
 

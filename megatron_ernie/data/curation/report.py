@@ -35,7 +35,9 @@ def write_report(work: Work, shards: Sequence[ShardPlan], estimate: Estimate) ->
     report = {
         "version": 1,
         **{key: sum(counts[key] for counts in files.values()) for key in ("documents", "kept")},
-        "steps": {step: {"removed": each.total(), "reasons": dict(each.most_common())} for step, each in reasons.items()},
+        "steps": {
+            step: {"removed": each.total(), "reasons": dict(each.most_common())} for step, each in reasons.items()
+        },
         "text_tokens": sum(manifest["shards"][1][2] for manifest in manifests),
         "shards": len(shards),
         "bytes": sum(size for manifest in manifests for size in manifest["bytes"].values()),

@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +13,6 @@ from megatron_ernie.data.curation.scan import read_documents_of
 from megatron_ernie.data.curation.spans import Document, Span
 from megatron_ernie.data.preparing import estimate_bytes
 from megatron_ernie.errors import UserError
-from megatron_ernie.tokenizers.bundle import Tokenizers
 from megatron_ernie.tokenizers.text import train_text_tokenizer
 
 _PLACES = 16
@@ -39,9 +37,11 @@ def estimate_disk(work: Work, named: Named) -> Estimate:
         for sample in _samples([span for span in work.plan.spans if span.has_media == has_media], work, named)
     ]
     settings = config.tokenizers.text
-    small = settings.model_copy(update={"vocab_size": min(settings.vocab_size, _STAND_IN_VOCABULARY), "phrase_length": None})
+    small = settings.model_copy(
+        update={"vocab_size": min(settings.vocab_size, _STAND_IN_VOCABULARY), "phrase_length": None}
+    )
     text = named.text or train_text_tokenizer(["...", *(each.text for _, sample in samples for each in sample)], small)
-    tokenizers = replace(Tokenizers(text), **named.media)
+    tokenizers = named.beside(text)
     for scale, sample in samples:
         result += scale * estimate_bytes((each.content for each in sample), tokenizers, config.data)
         documents += scale * len(sample)
@@ -53,9 +53,9 @@ def check_room(estimate: Estimate, out: Path) -> None:
     needed, free = sum(estimate) - written, shutil.disk_usage(out).free
     if needed > free:
         raise UserError(
-            f"prepare.out={out} needs about {in_units(needed)} more, and its disk has {in_units(free)} free. Make room, "
-            "choose another disk, or lower data.dropout_variants or data.media_variants. If the steps will remove "
-            "enough, set prepare.check_disk=false."
+            f"prepare.out={out} needs about {in_units(needed)} more, and its disk has {in_units(free)} free. Make "
+            "room, choose another disk, or lower data.dropout_variants or data.media_variants. If the steps will "
+            "remove enough, set prepare.check_disk=false."
         )
 
 

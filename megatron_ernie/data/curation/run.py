@@ -1,7 +1,7 @@
 """A whole preparation: scan, find copies, write shards, report. Ranks meet between the phases, and share only files."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
@@ -59,7 +59,9 @@ class _Preparation:
         self.config, self.world, self.screen, self.folder = config, world, screen, OutFolder(config.prepare.out)
         self.workers = config.prepare.workers or cores_per_rank()
         with world.together():
-            has_networks = config.prepare.classifier.model or config.tokenizers.vision.path or config.tokenizers.audio.path
+            has_networks = (
+                config.prepare.classifier.model or config.tokenizers.vision.path or config.tokenizers.audio.path
+            )
             self.device = choose_device(config.prepare.device if has_networks else "cpu", "prepare.device")
             if world.leads:
                 self.inputs, self.named = Inputs(config), Named(config.tokenizers)
@@ -74,7 +76,9 @@ class _Preparation:
                 if self.world.leads:
                     plan = self._plan()
             work = Work(self.config, self.world.share(plan), self.folder.work)  # type: ignore[arg-type]
-            self._spread("Scanning", scan_chunk, work, [is_whole(work.scan(each)) for each in range(len(work.plan.chunks))])
+            self._spread(
+                "Scanning", scan_chunk, work, (is_whole(work.scan(each)) for each in range(len(work.plan.chunks)))
+            )
             with self._together():
                 if self.world.leads:
                     provide_tokenizers(work, self.named, self.screen.working)
@@ -88,9 +92,9 @@ class _Preparation:
     def find_copies(self, work: Work) -> None:
         if self.config.prepare.duplicates.enabled:
             job = work, self.world.share(count_partitions(work) if self.world.leads else 0)
-            paired = [is_whole(work.entry("pairs", each)) for each in range(job[1])]
+            paired = (is_whole(work.entry("pairs", each)) for each in range(job[1]))
             self._spread("Finding copies", match_partition, job, paired)
-            confirmed = [is_whole(work.entry("copies", each)) for each in range(len(work.plan.chunks))]
+            confirmed = (is_whole(work.entry("copies", each)) for each in range(len(work.plan.chunks)))
             self._spread("Confirming copies", confirm_chunk, job, confirmed)
 
     def write(self, work: Work) -> None:
@@ -98,7 +102,7 @@ class _Preparation:
         writer = Writer(work, shards, self.device)
         if self.device.type == "cuda" and not self.config.prepare.workers:
             self.workers = 1  # Each would hold its own copy of the networks on the rank's GPU.
-        self._spread("Writing shards", Writer.write, writer, [writer.is_done(each) for each in range(len(shards))])
+        self._spread("Writing shards", Writer.write, writer, map(writer.is_done, range(len(shards))))
         with self._together():
             if self.world.leads:
                 write_report(work, shards, self.estimate)
@@ -132,15 +136,17 @@ class _Preparation:
             check_room(estimate, folder.path)
         if self.inputs.benchmarks:
             with publishing(folder.work / "benchmarks") as draft:
-                index_benchmarks(list(self.inputs.benchmarks), config.data.text_key, config.prepare.decontamination, draft)
+                index_benchmarks(
+                    list(self.inputs.benchmarks), config.data.text_key, config.prepare.decontamination, draft
+                )
         return work.plan
 
-    def _spread(self, activity: str, task: Callable[[State, int], None], state: State, done: Sequence[bool]) -> None:
+    def _spread(self, activity: str, task: Callable[[State, int], None], state: State, done: Iterable[bool]) -> None:
         """Runs the tasks that the leader does not find `done`. It reports on its own share of them."""
-        left = self.world.share([number for number, is_done in enumerate(done) if not is_done])
-        if len(left) < len(done):
-            self.screen.say(f"{activity}: {len(done) - len(left):,} of {len(done):,} chunks were done before.")
-        own = left[self.world.rank :: self.world.size]
+        found = self.world.share(list(done) if self.world.leads else [])
+        if any(found):
+            self.screen.say(f"{activity}: {sum(found):,} of {len(found):,} chunks were done before.")
+        own = [number for number, is_done in enumerate(found) if not is_done][self.world.rank :: self.world.size]
         with self._together():
             self.screen.working(activity, 0)
             for count, _ in enumerate(run_tasks(task, state, own, self.workers), 1):

@@ -32,7 +32,7 @@ class HeuristicSettings(Step):
     max_characters: PositiveInt | None = None
     """The most characters of a text."""
     min_letter_share: Share = 0.2
-    """The least share of letters and digits among the characters that are not blank."""
+    """The least share of letters and digits among the characters that are not blank. A row of one symbol is one."""
     max_garbled_share: Share = 0.05
     """The greatest share of control characters and of U+FFFD, which a wrong decoding leaves."""
     max_unbroken_share: Share = 0.7
@@ -105,7 +105,9 @@ class ClassifierSettings(Settings):
                 "prepare.classifier.remove is not set. Give `below` if the label is wanted, or `above` if it is not."
             )
         if self.label and not self.model:
-            raise ValueError("prepare.classifier.label is set, but no classifier. Name one in prepare.classifier.model.")
+            raise ValueError(
+                "prepare.classifier.label is set, but no classifier. Name one in prepare.classifier.model."
+            )
         return self
 
 

@@ -94,7 +94,7 @@ class Writer:
             if span in shard.reported:
                 counts[str(self.work.plan.spans[span].path), *(removal or ())[:2]] += 1
                 if removal:
-                    line = {"where": where, **removal._asdict(), "text": document.text[:_EXCERPT]}
+                    line = {"where": where, **removal._asdict(), "excerpt": document.text[:_EXCERPT]}
                     removed.write(json.dumps(line, ensure_ascii=False) + "\n")
             if not removal:
                 yield document.content

@@ -113,7 +113,7 @@ def _texts(span: Span, text_key: str, first_line: int) -> Iterator[Document]:
 def _listed(listing: Path, within: range | None) -> Iterator[Record]:
     for _, _, fields in read_lines(listing, [], within):
         parts = (part if isinstance(part, str) else MediaFile(Path(part[0]), *part[1:]) for part in fields["parts"])
-        yield Record(**fields | {"parts": tuple(parts)})
+        yield Record(tuple(parts), fields["paired"], fields["speaker"], fields["where"])
 
 
 def _size_of(record: Record, format: Format) -> int:

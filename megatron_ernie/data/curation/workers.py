@@ -31,6 +31,7 @@ def run_tasks(work: Callable[[State, int], None], state: State, tasks: Sequence[
         return
     # A fork would not survive the threads of gloo, torch or a progress bar.
     context = multiprocessing.get_context("spawn")
+    os.environ["OMP_NUM_THREADS"] = "1"  # For the workers. This process has its threads already.
     lifeline, held = context.Pipe(duplex=False)
     with ProcessPoolExecutor(min(workers, len(tasks)), context, _start, (state, lifeline)) as pool:
         try:
@@ -51,8 +52,6 @@ def run_tasks(work: Callable[[State, int], None], state: State, tasks: Sequence[
 def _start(state: object, lifeline: Connection) -> None:
     global _state
     _state = state
-    # One thread each, for the libraries that are yet to be imported.
-    os.environ.update(OMP_NUM_THREADS="1", RAYON_NUM_THREADS="1")
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(lifeline,), daemon=True).start()
 

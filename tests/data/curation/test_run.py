@@ -1,0 +1,290 @@
+import gzip
+import json
+import os
+import re
+import runpy
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+from PIL import Image
+
+from benchmarks.ranks import run_ranks
+from megatron_ernie.config import config_text, read_config
+from megatron_ernie.data.curation import room, run
+from megatron_ernie.data.curation.settings import PrepareConfig, PrepareSettings
+from megatron_ernie.data.curation.workers import run_tasks
+from megatron_ernie.data.synthetic import images, sounds, write_shard
+from megatron_ernie.errors import UserError
+from megatron_ernie.media.write import save_sound
+from megatron_ernie.parallel.world import World
+from megatron_ernie.tokenizers.audio.codec import AudioCodec
+from megatron_ernie.tokenizers.audio.settings import AudioArchitecture
+from megatron_ernie.tokenizers.bpe import BpeTokenizer
+from megatron_ernie.tokenizers.bundle import Tokenizers
+from megatron_ernie.tokenizers.vision.settings import VisionArchitecture
+from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
+from tests.data.curation.support import OFF, Screen, config, contents, lines_of, prepare, prose
+from tests.data.support import corpus, write_jsonl
+
+ONE_VARIANT = {"media_variants": 1}
+
+
+@pytest.fixture
+def tokenizers():
+    """Untrained ones, where a run keeps them."""
+    vision = VisionArchitecture(stride=4, scales=(1, 2), bits=(4,), widths=(8,), blocks=1, vit_width=32, vit_layers=1)
+    audio = AudioArchitecture(levels=2, codebook_size=8, width=8, layers=1)
+    bundle = Tokenizers(
+        BpeTokenizer([(0, 101), (0, 32), (258, 259)], 0.3), VisionTokenizer(vision).eval(), AudioCodec(audio).eval()
+    )
+    bundle.save(Path("trained/tokenizers"))
+    return bundle
+
+
+@pytest.fixture
+def texts():
+    """Several chunks, with something for every step to remove."""
+    originals = prose(20)
+    write_jsonl(Path("a.jsonl"), [*originals, "ok", originals[3], "News: " + originals[0]])
+    write_jsonl(Path("test.jsonl"), [originals[7][100:200]])
+    return {"train": "a.jsonl", "chunk_bytes": 2000, "decontamination": {"benchmarks": "test.jsonl"}}
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        "data",
+        ["data/a.jsonl", "data/images.tar", "data/more", {"path": "data/sounds.tar", "direction": "generate"}],
+        [
+            {"path": "data/more", "weight": 3},
+            {"path": "data/a.jsonl", "weight": 1, "name": "a"},
+            {"path": "data/*.tar", "weight": 2, "direction": "read"},
+        ],
+    ],
+    ids=["folder", "list", "weights"],
+)
+def test_with_no_filter_the_result_gives_the_raw_files_batches(tokenizers, train):
+    texts = prose(30, 60)
+    write_jsonl(Path("data/a.jsonl"), [*texts[:12], "", " ", texts[0], "中文\u2028，", *texts[12:15]])
+    Path("data/a.jsonl").write_bytes(b"\xef\xbb\xbf" + Path("data/a.jsonl").read_bytes().replace(b"\n", b"\r\n\n"))
+    gzipped = write_jsonl(Path("data/more/b.jsonl.gz"), texts[15:20])
+    gzipped.write_bytes(gzip.compress(gzipped.read_bytes()))
+    pyarrow.parquet.write_table(pyarrow.table({"text": texts[20:28]}), "data/more/c.parquet", row_group_size=2)
+    for number, text in enumerate(texts[28:]):
+        Path(f"data/more/{number}.txt").write_text(text)
+    write_shard(Path("data/images.tar"), images(5))
+    write_shard(Path("data/sounds.tar"), sounds(3))
+    shared = {"media_variants": 2, "dropout_variants": 2, "valid_fraction": 0.1}
+    assert not prepare(train, data=shared, tokenizers="trained", chunk_bytes=400, **OFF)
+
+    raw, prepared = (corpus(each, **shared).index(tokenizers) for each in (train, "out"))
+    for stream in (
+        lambda data: data.train_stream(64, 1, seed=3).batch(range(40)),
+        lambda data: data.valid_stream(64, 1).batch([0]),
+    ):
+        torch.testing.assert_close(stream(prepared).tensors(), stream(raw).tensors(), rtol=0, atol=0)
+
+
+def test_a_run_on_the_result_has_the_tokenizer_and_the_losses_of_one_on_the_raw_files(job):
+    raw = job.config()
+    prepare("corpus.jsonl", data={"valid_fraction": 0.1}, tokenizers=raw.tokenizers, seed=raw.run.seed, **OFF)
+    folders = job.train("train.steps=2"), job.train("train.steps=2", "data.train=out", "run.dir=other")
+    first, second = (
+        [(line["loss"], line.get("valid/loss")) for line in lines_of(each / "metrics.jsonl")] for each in folders
+    )
+    assert first == second
+
+
+def test_weights_are_not_lost_beside_other_entries(texts):
+    prepare([{"path": "a.jsonl", "weight": 2}, {"path": "test.jsonl", "weight": 1}], **OFF)
+    with pytest.raises(UserError, match="an entry: out/0-a, out/1-test"):
+        corpus(["out", "a.jsonl"])
+
+
+def test_copies_of_media_and_bad_media_go_and_distinct_ones_stay(tokenizers):
+    random, folder = np.random.default_rng(0), Path("media")
+    folder.mkdir()
+    photo, other = (
+        Image.fromarray(random.integers(256, size=(6, 8, 3), dtype=np.uint8)).resize((160, 120)) for _ in "ab"
+    )
+    marked = photo.copy()
+    marked.paste("white", (60, 40, 85, 65))
+    pictures = {
+        "a.png": photo, "b.png": other, "c.png": photo, "d.jpg": photo.resize((96, 72)), "e.png": marked,
+        "f.png": photo.resize((8, 8)), "g.png": other.resize((400, 20)), "h.jpg": other.rotate(90),
+        "i.png": Image.new("RGB", (20, 20), "red"), "j.png": Image.new("RGB", (20, 20), "blue"),
+    }  # fmt: skip
+    for name, picture in pictures.items():
+        picture.save(folder / name)
+        (folder / name).with_suffix(".txt").write_text("猫")
+    (folder / "h.jpg").write_bytes((folder / "h.jpg").read_bytes()[:-700])
+    for name, samples in {"k.wav": 4000, "l.wav": 4000, "m.wav": 100}.items():
+        save_sound(folder / name, np.sin(np.arange(samples, dtype=np.float32)))
+    documents = [[*prose(1), {"image": f"media/{name}.png"}] for name in "aba"]
+    write_jsonl(Path("pages.jsonl"), documents, key="content")
+
+    media = {
+        "vision": "trained",
+        "audio": "trained/tokenizers/audio",
+        "text": {"vocab_size": 260, "phrase_length": None},
+    }
+    removed = prepare(["media", "pages.jsonl"], data=ONE_VARIANT, tokenizers=media)
+    assert {where: (line["step"], line["reason"]) for where, line in removed.items()} == {
+        "media/c.png": ("exact duplicates", "image"),
+        "media/d.jpg": ("near duplicates", "image"),
+        "media/f.png": ("media size", "too small"),
+        "media/g.png": ("media size", "too narrow"),
+        "media/h.jpg": ("damaged media", "cannot be decoded"),
+        "media/l.wav": ("exact duplicates", "audio"),
+        "media/m.wav": ("media size", "too short"),
+        "pages.jsonl, line 3": ("exact duplicates", "text"),
+    }
+
+
+def test_small_real_pictures_of_the_same_things_stay(tokenizers, sample_data):
+    shards = [sample_data / f"valid/{name}.tar" for name in ("fashion", "grocery")]
+    assert not prepare(shards, data=ONE_VARIANT, tokenizers="trained")
+
+
+def test_media_without_a_tokenizer_are_refused_with_the_command_that_trains_one(tokenizers):
+    write_shard(Path("images.tar"), images(2))
+    with pytest.raises(UserError, match="ernie tokenizer train vision CONFIG"):
+        prepare("images.tar")
+    assert not prepare("images.tar", tokenizers="trained")
+
+
+def _prepare_on_rank(world, folder, settings):
+    os.chdir(folder)
+    run.prepare(settings, world, Screen())
+
+
+def test_ranks_give_the_result_of_one_process(texts):
+    assert len({line["step"] for line in prepare(**texts).values()}) == 4
+    run_ranks(3, _prepare_on_rank, Path.cwd(), config(**texts, out="ranks"))
+    assert contents("ranks") == contents("out")
+
+
+def _touch(folder, task):
+    if task == 9:
+        raise UserError("nine")
+    (folder / f"task-{task}").write_text(str(os.getpid()))
+
+
+@pytest.mark.large
+def test_workers_are_processes_whose_errors_reach_the_user(tmp_path):
+    assert sorted(run_tasks(_touch, tmp_path, range(4), 2)) == [0, 1, 2, 3]
+    assert str(os.getpid()) not in {path.read_text() for path in tmp_path.glob("task-*")}
+    with pytest.raises(UserError, match="nine"):
+        list(run_tasks(_touch, tmp_path, [8, 9], 2))
+
+
+class Interrupting(Screen):
+    def __init__(self, activity):
+        self.activity = activity
+
+    def working(self, activity, share):
+        if activity == self.activity and share > 0:
+            raise KeyboardInterrupt
+
+
+def test_interrupted_work_goes_on_to_the_same_result(texts):
+    prepare(**texts, out="whole")
+    for activity in ("Scanning", "Finding copies", "Confirming copies", "Writing shards"):
+        with pytest.raises(KeyboardInterrupt):
+            run.prepare(config(**texts), World(), Interrupting(activity))
+    with pytest.raises(UserError, match="only partly prepared"):
+        corpus("out")
+    run.prepare(config(**texts), World(), screen := Screen())
+    assert "Writing shards: 1 of 5 chunks were done before." in screen
+    assert contents("out") == contents("whole")
+
+    run.prepare(config(**texts), World(), screen := Screen())
+    assert screen[0] == "out is prepared already."
+    Path("out/shards/00001/train0.tokens").unlink()
+    prepare(**texts)
+    assert contents("out") == contents("whole")
+
+
+@pytest.mark.large
+def test_a_killed_command_with_several_workers_goes_on_to_the_same_result(texts):
+    texts |= {"chunk_bytes": 500}
+    prepare(**texts, out="whole")
+    Path("prepare.yaml").write_text(config_text(config(**texts, workers=2)))
+    command = [sys.executable, "-m", "megatron_ernie", "data", "prepare", "prepare.yaml"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        while process.poll() is None and not any(Path("out").glob("shards/*")):
+            time.sleep(0.001)
+        process.kill()
+        process.communicate(timeout=60)  # Returns once the workers, which share the pipe, have ended too.
+    assert process.returncode == -signal.SIGKILL
+    assert "were done before" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert contents("out") == contents("whole")
+
+
+def test_a_changed_config_or_input_is_refused_by_name(texts):
+    with pytest.raises(KeyboardInterrupt):
+        run.prepare(config(**texts), World(), Interrupting("Scanning"))
+    with pytest.raises(UserError, match=r"begun with prepare\.duplicates\.similarity=0\.5, not 0\.9"):
+        prepare(**texts, duplicates={"similarity": 0.9})
+    write_jsonl(Path("a.jsonl"), prose(3))
+    with pytest.raises(UserError, match=r"a\.jsonl has changed"):
+        prepare(**texts)
+
+
+def test_a_flaw_is_named_by_its_line_and_mending_it_keeps_the_other_files_scans(texts, monkeypatch):
+    monkeypatch.setattr(room, "_SAMPLE_BYTES", 1)  # Or the estimate would meet the flaw before the scan.
+    write_jsonl(Path("b.jsonl"), lines := prose(38)[20:])
+    with Path("b.jsonl").open("a") as file:
+        file.write('{"text": broken}\n')
+    texts |= {"train": ["a.jsonl", "b.jsonl"]}
+    with pytest.raises(UserError, match=r"b\.jsonl, line 19 is not valid JSON"):
+        prepare(**texts)
+    write_jsonl(Path("b.jsonl"), lines)
+    run.prepare(config(**texts), World(), screen := Screen())
+    assert any(re.match("Scanning: [4-9] of", line) for line in screen)
+
+
+@pytest.mark.parametrize(
+    ("out", "message"), [("mine", "did not write"), ("a.jsonl/x", "lies in"), ("test.jsonl", "Cannot write")]
+)
+def test_nothing_of_the_users_is_overwritten(texts, out, message):
+    write_jsonl(Path("mine/report.json"), ["mine"])
+    before = contents(".")
+    with pytest.raises(UserError, match=message):
+        prepare(**texts, out=out)
+    assert contents(".") == before
+
+
+def test_the_estimate_is_near_the_result_and_too_little_room_is_refused_at_once(texts, monkeypatch):
+    usage = shutil.disk_usage(".")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
+    with pytest.raises(UserError, match=r"needs about .* and its disk has 1\.0 kB free"):
+        prepare("a.jsonl", **OFF)
+    assert not any(Path("out/.preparing/scans").iterdir())
+    prepare("a.jsonl", **OFF, check_disk=False)
+    size = sum(map(len, contents("out/shards").values()))
+    assert json.loads(Path("out/report.json").read_text())["estimated_bytes"] == pytest.approx(size, rel=0.2)
+
+
+def test_the_example_is_a_valid_config():
+    example = Path(__file__).parents[3] / "examples/prepare.yaml"
+    settings = read_config(
+        PrepareConfig, example, ["prepare.duplicates=false", "prepare.heuristics.min_letters=9"]
+    ).prepare
+    assert not settings.duplicates.enabled and settings.heuristics.min_letters == 9
+
+
+def test_the_manual_lists_every_key_and_default():
+    docs = Path(__file__).parents[3] / "docs"
+    rows = runpy.run_path(str(docs / "configuration.py"))["rows"](PrepareSettings, "")
+    page = (docs / "preparing.md").read_text(encoding="utf-8")
+    assert [row for row in rows if ".enabled`" not in row and row not in page] == []
