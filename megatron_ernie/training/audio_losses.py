@@ -27,6 +27,8 @@ from megatron_ernie.training.job import Item, Step
 COMMITMENT_WEIGHT = 0.25
 PEAK_WEIGHT = 2.0
 PITCH_WEIGHT = 2.0
+COLOURS, COLOUR_DEPTH = 4, 0.2
+"""A random filter's log gain is a sum of that many slow waves over the frequencies, each with this deviation."""
 SPARE_NOISE = 0.02
 """Keeps apart two codes that are restarted from one frame."""
 
@@ -68,6 +70,7 @@ class CodecTraining(nn.Module):
         """Each crop's losses. This also moves the codebooks."""
         settings, codec, crops = self.settings, self.codec, [item.data for item in step.items]
         sound, present = _stack(step)
+        sound = _recolour(sound, step.stack(item.random.standard_normal(COLOURS, np.float32) for item in step.items))
         real = spectrogram(sound, SPECTRUM_HOP)
         quantised = codec.quantiser(codec.encoder(real, present))
         kept = step.stack(self._kept_levels(item) for item in step.items)
@@ -143,6 +146,14 @@ class Validation:
 
 def _stack(step: Step[Crop]) -> tuple[Tensor, Tensor]:
     return step.stack(item.data.sound for item in step.items), step.stack(item.data.present for item in step.items)
+
+
+def _recolour(sound: Tensor, amounts: Tensor) -> Tensor:
+    """As through another microphone. The teacher hears the original, so the first level learns to ignore the change."""
+    spectrum = torch.fft.rfft(sound)
+    place = torch.linspace(0, 1, spectrum.shape[-1], device=sound.device).sqrt()
+    waves = (torch.pi * place * torch.arange(1, COLOURS + 1, device=sound.device)[:, None]).cos()
+    return torch.fft.irfft(spectrum * (COLOUR_DEPTH * (amounts[..., None] * waves).sum(1)).exp())
 
 
 def _magnitude_error(made: Tensor, real: Tensor, present: Tensor) -> Tensor:

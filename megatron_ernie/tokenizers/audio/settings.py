@@ -35,11 +35,11 @@ class AudioCodecSettings(FitSettings, AudioArchitecture, TokenizerSource):
     """How many versions of each item are trained on, which differ in speed, gain and start."""
     teacher: str | None = Field(default="openai/whisper-base", min_length=1)
     """The frozen Whisper model that the first level learns from: a hub name or a folder. Null turns it off."""
-    teacher_weight: float = Field(default=1.0, gt=0)
+    teacher_weight: float = Field(default=3.0, gt=0)
     """The weight of agreement with the teacher. Each spectral loss has weight 1."""
     waveform_share: float = Field(default=0.75, ge=0, le=1)
     """The last share of the steps, which have the mel and GAN losses. The faster ones before fit only magnitudes."""
     gan_weight: float = Field(default=0.05, ge=0)
     """The weight of the discriminators' verdict. 0 turns them off."""
-    level_dropout: float = Field(default=0.5, ge=0, le=1)
+    level_dropout: float = Field(default=0.3, ge=0, le=1)
     """The chance that an item is decoded from a random number of its first levels, so that these carry most of it."""
