@@ -28,6 +28,7 @@ NAMES = (
     "dispatch",
     "context",
     "pipeline",
+    "audio",
     "checkpoint",
     "data",
 )

@@ -98,7 +98,7 @@ class AudioCodec(Network[AudioArchitecture], Encoder):
         """fp32 [frames x HOP] between -1 and 1, from integers [frames, levels], or from the first levels alone."""
         codes = codes.cpu().numpy() if isinstance(codes, torch.Tensor) else codes
         levels, size, iterations = self.shape.levels, self.shape.codebook_size, self.settings.phase_iterations
-        if codes.ndim != 2 or not 1 <= codes.shape[1] <= levels or ((codes < 0) | (codes >= size)).any():
+        if codes.ndim != 2 or not 1 <= codes.shape[1] <= levels or not np.isin(codes, np.arange(size)).all():
             raise UserError(f"this codec decodes [frames, 1 to {levels} levels] of codes from 0 to {size - 1}.")
         sound = np.empty((len(codes), HOP), np.float32)
         reach = self.decoder.reach + (iterations + 1) * (OVERLAP - 1)

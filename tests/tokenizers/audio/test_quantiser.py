@@ -25,7 +25,7 @@ def test_codes_move_to_the_mean_of_their_frames_and_unused_ones_are_restarted(qu
     is_present = torch.tensor([1.0, 1, 1, 1, 0, 0])[:, None]
     tally = quantiser.tally(Quantised(codes, queries, queries), is_present)
     quantiser.use.fill_(1)
-    for _ in range(800):
+    for _ in range(1500):
         quantiser.follow(tally, spares)
     expected = torch.stack([queries[0] + queries[1], queries[2], queries[3], spares[:, 3]], 1)
     torch.testing.assert_close(quantiser.codebooks, F.normalize(expected, dim=-1), rtol=0, atol=1e-3)

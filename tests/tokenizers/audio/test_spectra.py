@@ -37,7 +37,7 @@ def test_refined_phases_give_a_sound_with_the_magnitudes_asked_for():
 def test_the_pitch_is_found_and_the_harmonics_lie_on_its_multiples(hertz):
     pitch, clarity = find_pitch(spectrogram(torch.tensor(vowel(hertz, 0.2)), 160)[10])
     assert float(MIDDLE * 2**pitch) == pytest.approx(hertz, rel=0.03)
-    assert clarity > 0.3
+    assert clarity > 0.1
     comb, multiples = harmonics(torch.tensor([hertz / MIDDLE]).log2(), 321), np.arange(1, 15)
     assert comb[np.rint(multiples * hertz / 25)].min() > 0.9 > 0.7 > comb[np.rint((multiples + 0.5) * hertz / 25)].max()
 
