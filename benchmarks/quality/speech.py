@@ -7,7 +7,7 @@ clips of a few words, each with its text and its speaker.
 import argparse
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import combinations, product
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,8 @@ class Clip:
     file: MediaFile | None = None
     text: str = ""
     """The word as the data spells it."""
+    codes: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
+    """What the sound was decoded from."""
 
 
 def read_clips(path: Path, varied: bool = False) -> list[Clip]:
@@ -72,7 +74,7 @@ def accuracy(heard: Sequence[str], clips: Sequence[Clip]) -> float:
 
 def reconstruct(codec: AudioCodec, clips: Sequence[Clip], levels: int | None = None) -> list[Clip]:
     pairs = zip(clips, codec.encode(sounds(clips)), strict=True)
-    return [replace(clip, sound=codec.decode(codes[:, :levels])) for clip, codes in pairs]
+    return [replace(clip, sound=codec.decode(codes[:, :levels]), codes=codes) for clip, codes in pairs]
 
 
 def spectral_error(made: Clip, real: Clip) -> float:
@@ -155,25 +157,31 @@ def model_figures(model: Any, judges: Judges, varied: Sequence[Clip]) -> Figures
     for speaker, (seed, text) in product(speakers, enumerate(texts)):
         if others := [clip for clip in valid if clip.speaker == speaker and clip.word != plain(text)]:
             voiced.append((text, others[seed % len(others)], seed))
-    groups = {"real": reconstruct(codec, valid), "varied_training_clips": reconstruct(codec, varied[: len(valid)])}
+    groups = {
+        "reconstructed": reconstruct(codec, valid),
+        "varied_training_clips": reconstruct(codec, varied[: len(valid)]),
+    }
     for name, asked in {"generated": free, "generated_in_a_voice": voiced}.items():
         if not asked:
             continue
         requests = [Request(text, to="audio", voice=voice and voice.file, seed=seed) for text, voice, seed in asked]
         results = model.generate_all(requests)
         pairs = zip(results, asked, strict=True)
-        groups[name] = [Clip(result.sound, plain(text), voice and voice.speaker) for result, (text, voice, _) in pairs]
+        groups[name] = [
+            Clip(result.sound, plain(text), voice and voice.speaker, codes=result.codes)
+            for result, (text, voice, _) in pairs
+        ]
         yield f"{name}/ended_by_itself", float(np.mean([result.finish_reason == "end" for result in results]))
         yield from judges.hear(name, groups[name])
         yield from judges.voices(name, groups[name])
-    yield from novelty(codec, reconstruct(codec, judges.train), groups)
+    yield from novelty(reconstruct(codec, judges.train), groups)
 
 
-def novelty(codec: AudioCodec, train: Sequence[Clip], groups: dict[str, list[Clip]]) -> Figures:
+def novelty(train: Sequence[Clip], groups: dict[str, list[Clip]]) -> Figures:
     """The distance to the nearest training clip. All sounds have come out of the decoder, so a repeat has 0."""
-    train_codes, train_spectra = codec.encode(sounds(train)), spectra(sounds(train))
+    train_spectra = spectra(sounds(train))
     for name, clips in groups.items():
-        by_codes = [min(code_distance(one, other) for other in train_codes) for one in codec.encode(sounds(clips))]
+        by_codes = [min(code_distance(clip.codes, other.codes) for other in train) for clip in clips]
         by_spectrum = np.sqrt(squared_distances(spectra(sounds(clips)), train_spectra).min(1) / train_spectra[0].size)
         for measure, distances in {"codes": by_codes, "spectrum": by_spectrum}.items():
             yield f"{name}/nearest_training_clip/{measure}/median", float(np.median(distances))

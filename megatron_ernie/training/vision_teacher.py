@@ -2,19 +2,15 @@
 
 import hashlib
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError
 from torch import Tensor
 
-from megatron_ernie.errors import UserError
-from megatron_ernie.tokenizers.huggingface import download
 from megatron_ernie.tokenizers.vision.alone import as_if_alone
 from megatron_ernie.training.job import Job
+from megatron_ernie.training.teacher import load_teacher
 
 SETTING = "tokenizers.vision.teacher"
 MODEL_TYPES = ("dinov2", "dinov2_with_registers")
@@ -27,8 +23,7 @@ class Teacher:
 
     def __init__(self, name: str, size: int, job: Job) -> None:
         self.device, self.dtype = job.device, torch.float32 if job.precision == "fp32" else torch.bfloat16
-        self.model = _load(name)
-        self.fingerprint = hashlib.sha256(b"".join(weight.numpy() for weight in self.model.parameters())).hexdigest()
+        self.model, self.fingerprint = load_teacher(SETTING, name, "DINOv2", MODEL_TYPES)
         self.model.to(self.device, self.dtype)
         self.width: int = self.model.config.hidden_size
         self._patches = max(1, round(size / self.model.config.patch_size))
@@ -54,21 +49,3 @@ class Teacher:
             resized = F.interpolate(scaled, (side, side), mode="bicubic", antialias=True)
             tokens = self.model(pixel_values=resized.to(self.dtype)).last_hidden_state
             return (tokens[:, -(self._patches**2) :] + tokens[:, :1]).unflatten(1, (self._patches, -1))
-
-
-def _load(name: str) -> Any:
-    try:
-        from transformers import AutoConfig, AutoModel
-    except ImportError as error:
-        raise UserError(
-            f"{SETTING}={name} needs transformers. Run pip install 'megatron-ernie[transformers]', or set it to null."
-        ) from error
-    if not (folder := Path(name).expanduser()).is_dir():
-        folder = download("teacher", name, ["config.json", "model*.safetensors*"])
-    try:
-        if (kind := AutoConfig.from_pretrained(folder, trust_remote_code=False).model_type) not in MODEL_TYPES:
-            raise UserError(f"{SETTING}={name} is a {kind} model. Name a DINOv2 model, or null.")
-        return AutoModel.from_pretrained(folder, dtype=torch.float32, use_safetensors=True).requires_grad_(False).eval()
-    except (OSError, ValueError, SafetensorError) as error:
-        cause = str(error).partition("\n")[0]
-        raise UserError(f"{SETTING}={name} cannot be read ({cause}). Name a whole DINOv2 model, or null.") from error

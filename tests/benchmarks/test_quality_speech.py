@@ -44,7 +44,8 @@ def test_a_model_that_says_the_word_in_the_voice_passes(judges):
         if request.to == "text":
             return SimpleNamespace(text=f" {str(request.inputs[0].path).split()[0].title()}.")
         hertz = int(str(request.voice.path).split()[1]) if request.voice else 140
-        return SimpleNamespace(sound=vowel(hertz, 0.2, FORMANTS[request.prompt]), finish_reason="end")
+        sound = vowel(hertz, 0.2, FORMANTS[request.prompt])
+        return SimpleNamespace(sound=sound, codes=codec.encode([sound])[0], finish_reason="end")
 
     figures = judge(judges, answer)
     assert figures["transcription/accuracy"] == figures["generated/classifier"] == 1
@@ -55,8 +56,8 @@ def test_a_model_that_says_the_word_in_the_voice_passes(judges):
 
 def test_a_model_that_repeats_one_training_clip_is_found_out(judges):
     def answer(request, codec):
-        sound = codec.decode(codec.encode([judges.train[0].sound])[0])
-        return SimpleNamespace(text="oo", sound=sound, finish_reason="max_tokens")
+        [codes] = codec.encode([judges.train[0].sound])
+        return SimpleNamespace(text="oo", sound=codec.decode(codes), codes=codes, finish_reason="max_tokens")
 
     figures = judge(judges, answer)
     assert figures["transcription/accuracy"] == figures["generated/classifier"] == 0.5
