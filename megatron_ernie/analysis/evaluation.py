@@ -18,6 +18,7 @@ from megatron_ernie.inference.request import Request
 from megatron_ernie.media.file import MediaFile
 from megatron_ernie.media.probe import probe
 from megatron_ernie.model.rows import Rows
+from megatron_ernie.model.subnet import WHOLE, Subnet
 from megatron_ernie.model.terms import loss_terms, term_weights
 from megatron_ernie.sequence.batch import Batch
 
@@ -64,7 +65,7 @@ def valid_batches(
 
 
 @torch.no_grad()
-def mean_losses(model: Model, batches: Iterable[Batch]) -> dict[str, float]:
+def mean_losses(model: Model, batches: Iterable[Batch], subnet: Subnet = WHOLE) -> dict[str, float]:
     """`loss/text` and so on as a run reports them, their sum `loss`, and the positions read as `tokens`."""
     settings, tokens = model.settings.model_copy(update={"mtp_depth": 0}), 0
     terms = loss_terms(settings)
@@ -72,7 +73,7 @@ def mean_losses(model: Model, batches: Iterable[Batch]) -> dict[str, float]:
     sums = torch.zeros_like(weights, device=model.device)
     for whole in batches:
         batch = replace(whole, targets=whole.targets[..., :1], weights=whole.weights[..., :1])
-        rows = Rows(batch.to(model.device), settings, model.mesh)
+        rows = Rows(batch.to(model.device), settings, model.mesh, subnet)
         model.backbone.add_losses(model.backbone(rows), rows)
         for term, value in rows.losses.items():
             sums[terms.index(term)] += value

@@ -15,6 +15,7 @@ from megatron_ernie.cli.generate import generate
 from megatron_ernie.cli.import_ import import_
 from megatron_ernie.cli.inspect import inspect
 from megatron_ernie.cli.prepare import prepare
+from megatron_ernie.cli.report import report
 from megatron_ernie.cli.serve import serve
 from megatron_ernie.cli.train import train, train_refiner, train_tokenizer
 from megatron_ernie.errors import UserError
@@ -52,6 +53,7 @@ app.command("import")(import_)
 app.command()(export)
 app.command()(generate)
 app.command("eval")(evaluate)
+app.command()(report)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(lm_eval)
 
 

@@ -1,0 +1,1 @@
+"""`ernie report`: one page that shows a run."""
