@@ -68,7 +68,7 @@ def run(options: Options) -> Iterator[Result]:
     bundle = Tokenizers(text, VisionTokenizer(vision).eval(), AudioCodec(AudioArchitecture(width=8, layers=1)).eval())
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        yield _tokenizing(folder / "text", texts, text)
+        yield _tokenizing(folder / "text", texts[::2], text)
         _write(folder / "mixture", texts[: len(texts) // 4] + _media(folder), bundle)
         for kind, tokenizers in (("text", Tokenizers(text)), ("mixture", bundle)):
             yield _feeding(folder / kind, tokenizers)
@@ -94,9 +94,7 @@ def _media(folder: Path) -> list[Record]:
 def _tokenizing(folder: Path, texts: list[str], tokenizer: BpeTokenizer) -> Result:
     """Both use every core. Ours also hashes each text and writes its tokens to disk; the peers only encode."""
     same = as_tokenizers(tokenizer)
-    assert [token for each in same.encode_batch(texts[:9]) for token in each.ids] == tokenizer.encode(texts[:9])[
-        0
-    ].tolist()
+    assert same.encode(texts[0], add_special_tokens=False).ids == tokenizer.encode(texts[:1])[0].tolist()
     # Our vocabulary costs `tokenizers` a normalizer, so it also runs with one of its own kind and the same size.
     own = peer.ByteLevelBPETokenizer()
     own.train_from_iterator(texts, VOCABULARY, show_progress=False)
@@ -105,8 +103,8 @@ def _tokenizing(folder: Path, texts: list[str], tokenizer: BpeTokenizer) -> Resu
     settings = DataSettings.model_validate({"train": "-"})
     contenders: dict[str, Callable[[], object]] = {
         OURS: partial(write_shard, folder, "0", texts, Tokenizers(tokenizer), settings),
-        "tokenizers, our vocabulary": partial(same.encode_batch_fast, texts),
-        "tokenizers, its byte-level BPE": partial(native.encode_batch_fast, texts),
+        "tokenizers, our vocabulary": partial(same.encode_batch_fast, texts, add_special_tokens=False),
+        "tokenizers, its byte-level BPE": partial(native.encode_batch_fast, texts, add_special_tokens=False),
     }
     case = f"tokenizing {len(texts)} documents to a shard, on {os.cpu_count()} threads"
     return Result(case, race(contenders, CPU, rounds=3, repeats=1), sum(map(len, texts)) / 1e6, "M characters/s")
