@@ -7,7 +7,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from megatron_ernie.errors import UserError
@@ -22,13 +22,14 @@ class Output:
     """Making it checks that the results can be written, and that they replace nothing which the command reads."""
 
     def __init__(self, out: Path | None, to: Modality, many: bool, model: Path, read: Iterable[Path]) -> None:
-        self.to, self.many = to, many
-        self.out = out or (None if to == "text" else _unused_name(to, "" if many else SUFFIXES[to]))
-        if self.out and many and to != "text":
-            _check_folder(self.out)
-        elif self.out:
-            check_name(self.out, to)
-            _check_file(self.out, model, read)
+        self.out, self.to, self.many = out, to, many
+        if out and many and to != "text":
+            _check_folder(out)
+        elif out:
+            check_name(out, to)
+            _check_file(out, model, read)
+        elif to != "text" and not _is_writable(Path()):
+            raise UserError(f"the working folder cannot be written. Give --out a place for the {to}.")
 
     def write(self, requests: list[Request], results: Iterable[Generation], max_length: int) -> None:
         """Write each result as it comes, and a summary to standard error."""
@@ -56,7 +57,7 @@ class Output:
         """The text, or the name of the file that the result is now in."""
         if self.to == "text":
             return "text", result.text
-        assert self.out
+        self.out = self.out or _claim_name(self.to, self.many)
         path = self.out / f"{number}{SUFFIXES[self.to]}" if self.many else self.out
         result.save(path)
         return "file", str(path)
@@ -83,9 +84,14 @@ def _count(result: Generation) -> dict[str, int]:
     return {"tokens": len(result.token_ids), "samples": samples, result.finish_reason: 1, **drafts}
 
 
-def _unused_name(stem: str, suffix: str) -> Path:
-    names = (Path(f"{stem}-{number}{suffix}") for number in itertools.count(1))
-    return next(name for name in names if not os.path.lexists(name))
+def _claim_name(to: Modality, folder: bool) -> Path:
+    """Make a folder or an empty file of a new name, which another command that runs beside this one cannot get."""
+    names = (Path(f"{to}-{number}{'' if folder else SUFFIXES[to]}") for number in itertools.count(1))
+    while True:
+        name = next(names)
+        with _writing(name), suppress(FileExistsError):
+            name.mkdir() if folder else name.touch(exist_ok=False)
+            return name
 
 
 def _check_folder(out: Path) -> None:
@@ -98,14 +104,14 @@ def _check_folder(out: Path) -> None:
 
 def _check_file(out: Path, model: Path, read: Iterable[Path]) -> None:
     with _writing(out):
-        if out.is_dir() or not (os.access(out, os.W_OK) if out.exists() else _is_writable(out.parent)):
+        in_place = out.exists() and not modality_of(out)  # Media are written beside their name, and then renamed.
+        if out.is_dir() or not (os.access(out, os.W_OK) if in_place else _is_writable(out.parent)):
             raise UserError(f"--out {out} cannot be written. Name a file in a folder that exists and can be written.")
         if not out.exists():
             return
         if any(os.path.exists(path) and out.samefile(path) for path in read):  # noqa: PTH110 (this one never raises)
             raise UserError(f"--out {out} would replace the prompts, an input or the voice. Name another file.")
-    is_result = out.suffix == ".txt" or modality_of(out)
-    if not is_result and out.parent.resolve().is_relative_to(model.resolve()):
+    if in_place and out.suffix != ".txt" and out.parent.resolve().is_relative_to(model.resolve()):
         raise UserError(f"--out {out} would replace a file of the model. Name another file.")
 
 

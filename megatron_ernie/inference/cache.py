@@ -31,10 +31,16 @@ class Cache:
         for layer in _cached_layers(backbone):
             shape = 2, 1 + pages, PAGE, layer.key_value.shape[1] // layer.head_dim, layer.head_dim
             self.layers[layer] = torch.empty(shape, dtype=backbone.dtype, device=layer.key_value.device).unbind()
+        self._of_drafts = self.layers[_cached_layers(backbone)[-1]] if backbone.mtp else ()
 
     def take(self, count: int) -> np.ndarray:
         """The pages that were given back last. On a CPU, a page takes memory only once it has been written."""
-        return np.array([self.free.pop() for _ in range(count)], np.int32)
+        pages = np.array([self.free.pop() for _ in range(count)], np.int32)
+        # The MTP block runs only while some request drafts, and then reads keys that it never wrote for the others.
+        # A NaN among them would spread to all rows in its tile of attention.
+        for tensor in self._of_drafts:
+            tensor.index_fill_(0, torch.from_numpy(pages).to(tensor.device, torch.int64), 0)
+        return pages
 
     def give_back(self, pages: np.ndarray) -> None:
         self.free += pages[::-1].tolist()

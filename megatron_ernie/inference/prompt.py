@@ -48,21 +48,22 @@ class Reader:
     def prompt(self, request: Request) -> Prompt:
         """It fits in the model."""
         self._require(request.to, f"generate {request.to}")
-        ids, limit = _prompt_ids(request, self.stored), self.stored.max_length
-        inputs = [self._input(file) for file in request.input_files]
-        prompt = Prompt([part for part, _ in inputs], ids, tuple(note for _, note in inputs if note))
-        if prompt.length > limit:
-            raise UserError(
-                f"{', '.join(map(str, request.input_files))} and the prompt take {prompt.length:,} positions, and the "
-                f"model's max_length is {limit:,}. Give fewer or shorter ones."
-            )
+        prompt, limit = Prompt([], _prompt_ids(request, self.stored)), self.stored.max_length
+        for file in request.input_files:
+            part, notes = self._input(file)
+            prompt = Prompt([*prompt.media, part], prompt.ids, prompt.notes + notes)
+            if prompt.length > limit:
+                raise UserError(
+                    f"with {file}, the inputs and the prompt take {prompt.length:,} positions, and the model's "
+                    f"max_length is {limit:,}. Give fewer or shorter ones."
+                )
         return prompt
 
     def voice(self, file: File) -> np.ndarray:
         """The codes of as much of it as a speaker embedding takes."""
         return self._voice(media_file(file))
 
-    def _read_input(self, file: MediaFile) -> tuple[Seen | Heard, str]:
+    def _read_input(self, file: MediaFile) -> tuple[Seen | Heard, tuple[str, ...]]:
         """Its part, and what the user should know about it."""
         header, vision, codec = probe(file), self.stored.tokenizers.vision, self.stored.tokenizers.audio
         self._require(header.modality, f"read {file}")
@@ -73,14 +74,13 @@ class Reader:
                     f"{file} lasts {header.seconds:,.1f} seconds, and the model's max_length holds {most:,.1f}, less "
                     "the text. Cut it into shorter parts."
                 )
-            return Heard(codec.encode([read_sound(file, header)])[0]), ""
+            return Heard(codec.encode([read_sound(file, header)])[0]), ()
         assert vision
-        shape, note = vision.shape, ""
-        if round(header.seconds * shape.fps) > shape.frames:
-            seconds = shape.frames / shape.fps
-            note = f"Only the first {seconds:.2f} of the {header.seconds:,.2f} seconds of {file} were read."
+        shape = vision.shape
         (encoded,) = vision.encode([pixels_for(file, header, shape)])
-        return compose.seen(encoded, shape, header.modality == "video"), note
+        note = f"Only the first {shape.frames / shape.fps:.2f} of {header.seconds:,.2f} seconds of {file} were read."
+        is_cut = round(header.seconds * shape.fps) > shape.frames
+        return compose.seen(encoded, shape, header.modality == "video"), (note,) * is_cut
 
     def _read_voice(self, file: MediaFile) -> np.ndarray:
         assert self.stored.tokenizers.audio

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 from pathlib import Path
@@ -20,6 +20,7 @@ File = str | Path | MediaFile
 FinishReason = Literal["end", "stop", "max_tokens", "max_length"]
 
 LONGEST_SIDE = 4096
+MOST_GUIDANCE = 100
 _SIZE = re.compile(r"([1-9]\d{0,8})([x:])([1-9]\d{0,8})")
 _ONLY_FOR: dict[str, tuple[Modality, ...]] = {
     **dict.fromkeys(("stop", "speculate", "experts"), ("text",)),
@@ -53,7 +54,7 @@ class Request:
     prompt: str | Sequence[int] = ""
     """Text, or token ids, to which nothing is added."""
     _: KW_ONLY
-    inputs: File | Sequence[File] = ()
+    inputs: File | Iterable[File] = ()
     """Images, videos and sounds, which the model reads before the prompt."""
     to: Modality = "text"
     max_tokens: int = 128
@@ -94,13 +95,15 @@ class Request:
         self._check_media()
 
     def _check_media(self) -> None:
+        if isinstance(self.inputs, Iterable) and not isinstance(self.inputs, str):
+            object.__setattr__(self, "inputs", tuple(self.inputs))  # An iterator could be read only once.
         if self.to not in MODALITIES:
             raise UserError(f"to is {self.to}. Give one of {', '.join(MODALITIES)}.")
         for name, modalities in _ONLY_FOR.items():
             if getattr(self, name) and self.to not in modalities:
                 raise UserError(f"{name} is only for {' or '.join(modalities)}. Remove it, or change to={self.to}.")
-        if not 0 <= self.guidance < math.inf:
-            raise UserError(f"guidance is {self.guidance}. Give a number from 0 up. 1 turns it off.")
+        if not 0 <= self.guidance <= MOST_GUIDANCE:
+            raise UserError(f"guidance is {self.guidance}. Give a number from 0 to {MOST_GUIDANCE}. 1 turns it off.")
         if self.size is not None and not _SIZE.fullmatch(str(self.size)):
             raise UserError(f"size is {self.size}. Give pixels, such as 640x360, or an aspect ratio, such as 16:9.")
         if self.pixel_size and max(self.pixel_size) > LONGEST_SIDE:
@@ -111,7 +114,8 @@ class Request:
 
     @property
     def input_files(self) -> list[MediaFile]:
-        return [media_file(file) for file in ([self.inputs] if isinstance(self.inputs, File) else self.inputs or ())]
+        files = self.inputs if isinstance(self.inputs, tuple) else () if self.inputs is None else (self.inputs,)
+        return [media_file(file) for file in files]
 
     @property
     def proportions(self) -> Grid:
@@ -189,7 +193,7 @@ def check_name(path: str | Path, modality: Modality) -> None:
         raise UserError(f"cannot save text as {path}. Give another name, or generate {named} with --to {named}.")
 
 
-def media_file(file: File) -> MediaFile:
+def media_file(file: object) -> MediaFile:
     if not isinstance(file, File):
         raise UserError(f"a {type(file).__name__} is no file of media. Give its path.")
     return file if isinstance(file, MediaFile) else MediaFile(Path(file).expanduser())

@@ -1,13 +1,20 @@
 """`ernie generate` as users type it."""
 
 import json
+import shutil
 import sys
+import wave
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import megatron_ernie
 from megatron_ernie.cli.main import main
+from megatron_ernie.media.file import MediaFile
+from megatron_ernie.media.probe import probe
+from megatron_ernie.media.write import save_sound
 from tests.checkpoint.support import edit_json, save_peer
 
 
@@ -95,3 +102,75 @@ def test_a_stop_string_may_spell_a_special_token(tmp_path):
     seed, ids = next((seed, each.token_ids) for seed, each in enumerate(texts) if 258 in each.token_ids)
     stopped = model.generate("a", seed=seed, temperature=9, max_tokens=90, stop="<turn>")
     assert (stopped.token_ids, stopped.finish_reason) == (ids[: ids.index(258) + 1], "stop")
+
+
+@pytest.fixture
+def ernie_media(ernie, media_folder, files):
+    """For the model of all modalities, with its files in the working folder."""
+    shutil.copytree(files, ".", dirs_exist_ok=True)
+    return lambda arguments: ernie(*arguments.split(), model=media_folder)
+
+
+def test_inputs_alone_are_described_and_a_long_video_is_named(ernie_media, load_media):
+    model = load_media(layers=3, experts=4, experts_per_token=2)
+    expected = model.generate(inputs=["clip.mp4", "low.wav"], max_tokens=9)
+    cut = "--layers 3 --experts 4 --experts-per-token 2"
+    status, out, error = ernie_media(f"--input clip.mp4 --input low.wav --max-tokens 9 {cut}")
+    assert (status, out) == (0, expected.text + "\n")
+    assert "seconds of clip.mp4 were read" in error
+
+
+def test_an_image_gets_a_new_name_each_time(ernie_media, media_model):
+    names = [ernie_media(f"--prompt a --to image --size 3:2 --guidance 2 --seed {seed}")[1] for seed in range(2)]
+    assert names == ["image-1.png\n", "image-2.png\n"]
+    for seed, name in enumerate(names):
+        with Image.open(name.strip()) as image:
+            assert np.array_equal(
+                image, media_model.generate("a", to="image", size="3:2", guidance=2, seed=seed).pixels[0]
+            )
+
+
+def test_a_file_of_prompts_gives_numbered_clips(ernie_media):
+    Path("prompts.txt").write_text("a\nb\n")
+    status, out, _ = ernie_media("--prompts prompts.txt --to video --frames 5 --size 2:1 --out clips")
+    lines = [json.loads(line) for line in out.splitlines()]
+    assert (status, [(line["prompt"], line["file"]) for line in lines]) == (
+        0,
+        [("a", "clips/1.mp4"), ("b", "clips/2.mp4")],
+    )
+    assert [probe(MediaFile(path)) for path in Path("clips").iterdir()] == [("video", 24, 12, 5, 5 / 8)] * 2
+
+
+def test_speech_is_saved_and_a_limit_is_named(ernie_media, media_model):
+    expected = media_model.generate("a", to="audio", voice="high.wav", max_tokens=1)
+    status, out, error = ernie_media("--prompt a --to audio --voice high.wav --max-tokens 1 --out a.wav")
+    assert (status, out) == (0, "a.wav\n") and "Stopped at --max-tokens" in error
+    with wave.open("a.wav") as sound:
+        np.testing.assert_allclose(np.frombuffer(sound.readframes(9999), "<i2") / 2**15, expected.sound, atol=2**-15)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ("--input wide.png --to image --out link.png", "would replace"),
+        ("--prompt a --to audio --voice low.wav --out low.wav", "would replace"),
+        ("--prompt a --out wide.png", "--to image"),
+        ("--prompt a --to video --out wide.png", ".mp4 or .gif"),
+        ("--prompt a --to image --out no/a.png", "no/a.png cannot be written"),
+        ("--prompts prompts.txt --to image --out .", "new or empty folder"),
+        ("--prompts prompts.txt --to image --input damaged.png", "damaged.png is damaged"),
+        ("--input prompts.txt", "prompts.txt is not in a known format"),
+        ("--input long.wav", "long.wav lasts 21.0 seconds, and the model's max_length holds 20.4"),
+        ("--prompt a --to audio --layers 2", "Give 3 to 4"),
+    ],
+)
+def test_a_mistake_with_media_gives_one_message_and_changes_no_file(ernie_media, arguments, named):
+    Path("link.png").symlink_to("wide.png")
+    Path("prompts.txt").write_text("a\nb")
+    Path("damaged.png").write_bytes(Path("wide.png").read_bytes()[:200])
+    save_sound("long.wav", np.zeros(21 * 16_000))
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    status, out, error = ernie_media(arguments)
+    assert (status, out, error.count("\n")) == (2, "", 1)
+    assert named in error
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before

@@ -128,7 +128,7 @@ def test_text_after_inputs_has_the_logits_of_training(load_media, files, monkeyp
     caption = Piece(np.array([model.tokenizer.start_id, *result.token_ids]), 5)
     hidden, _ = full_pass(model, *(read(model, path) for path in paths), caption)
     torch.testing.assert_close(torch.cat(seen), whole_logits(model.backbone, hidden[-5:]), **CLOSE)
-    assert ["first 1.62 of the 2.50 seconds" in note for note in result.notes] == [True] * ("clip" in inputs)
+    assert ["first 1.62 of 2.50 seconds" in note for note in result.notes] == [True] * ("clip" in inputs)
 
 
 @pytest.mark.parametrize("limits", [{}, {"max_batch": 3, "prefill_rows": 11}, {"cache_tokens": 352}], ids=str)
@@ -136,6 +136,31 @@ def test_a_result_is_the_same_alone_and_among_other_kinds(load_media, files, lim
     model, requests = load_media(**limits), media_requests(files)
     assert_same(model.generate_all(requests), [model.generate_all([request])[0] for request in requests])
     assert len(model.engine.cache.free) == model.engine.cache.capacity
+
+
+def test_a_text_that_speculates_may_join_a_picture_under_way(media_model, nan_memory):
+    text = Request("a long prompt", max_tokens=6, speculate=True)
+    media_model.engine.add(Request("a", to="video"))
+    media_model.engine.step()
+    assert_same(media_model.generate_all([text]), media_model.generate_all([replace(text, speculate=False)]))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bf16_makes_most_of_the_choices_of_fp32(load_media, files, device):
+    low, high = (
+        load_media(device=device, precision=each).generate_all(media_requests(files)) for each in ("bf16", "fp32")
+    )
+    pairs = list(zip(low, high, strict=True))
+    # After one other choice, all that follows may differ.
+    bits = [ours.bits[0, :2] == theirs.bits[0, :2] for ours, theirs in pairs if theirs.bits is not None]
+    codes = [ours.codes[0] == theirs.codes[0] for ours, theirs in pairs if theirs.codes is not None]
+    assert np.mean(bits) > 0.8 and np.mean(codes) > 0.6
+
+
+def test_inputs_may_be_an_iterator(media_model, files):
+    request = Request(inputs=files.glob("*.png"), max_tokens=4)
+    expected = media_model.generate(inputs=str(files / "wide.png"), max_tokens=4)
+    assert_same(media_model.generate_all([request] * 2), [expected] * 2)
 
 
 @pytest.mark.parametrize(("to", "field"), [("image", "pixels"), ("video", "pixels"), ("audio", "sound")])
