@@ -20,6 +20,8 @@ from megatron_ernie.training.pool import Pool
 from megatron_ernie.training.vision_losses import Objective, Terms
 from megatron_ernie.training.vision_teacher import Teacher
 
+DISCRIMINATOR_RATE = 0.25
+"""As a share of the tokenizer's."""
 MOST_REPEATS = 16
 CLIPS_OF_A_LONG_VIDEO = 256
 
@@ -96,7 +98,8 @@ def _run_phase(
         taps.requires_grad_(inflated)
     phase, validation = "video" if inflated else "images", (pools[1], measure)
     facts = {"teacher weights": objective.teacher.fingerprint} if objective.teacher else {}
-    fit(job, phase, settings, objective.student, pools[0], losses, validation, objective.discriminator, facts=facts)
+    rate = DISCRIMINATOR_RATE * settings.lr
+    fit(job, phase, settings, objective.student, pools[0], losses, validation, objective.discriminator, rate, facts)
 
 
 def _as_images(step: Step[np.ndarray]) -> Step[np.ndarray]:

@@ -89,11 +89,20 @@ class Objective:
             targets = self.teacher([frame for item in items for frame in item.data[::TIME_STRIDE]])
             terms["teacher"] = self._disagreement(features, targets.unflatten(0, (len(items), -1)), moves)
         if adversarial:
-            on_real, on_fake = self.discriminator(real).float(), self.discriminator(fake).float()
-            terms |= {"adversarial": F.softplus(-on_fake), "discriminator": F.softplus(-on_real) + F.softplus(on_fake)}
-        return {name: term.flatten(1).mean(1) for name, term in terms.items()}, (CERTAINTY * residuals).sigmoid().mean(
-            1
-        )
+            terms |= self.contest(real, fake)
+        use = (CERTAINTY * residuals).sigmoid().mean(1)
+        return {name: term.reshape(len(items), -1).mean(1) for name, term in terms.items()}, use
+
+    def contest(self, real: Tensor, fake: Tensor) -> Terms:
+        """Hinge losses. A discriminator that is winning has steep gradients, which would tear the pictures apart.
+
+        So each item's gradient is scaled to the size that the absolute error's has.
+        """
+        on_real, on_fake = (self.discriminator(each).float().flatten(1) for each in (real, fake))
+        (slope,) = torch.autograd.grad(-on_fake.sum(), fake, retain_graph=True)
+        push = F.normalize(slope.flatten(1)) * slope[0].numel() ** 0.5
+        adversarial = (push * (fake - fake.detach()).flatten(1)).mean(1) - on_fake.detach().mean(1)
+        return {"adversarial": adversarial, "discriminator": F.relu(1 - on_real) + F.relu(1 + on_fake)}
 
     def _quantize(self, step: Step[np.ndarray], items: Items, latent: Tensor) -> tuple[list[Scale], Tensor]:
         """The scales, with some bits flipped, and the sum that the decoder gets, of all or of the first few."""

@@ -89,6 +89,18 @@ def test_only_the_video_phase_moves_the_inflated_taps_and_the_discriminator_join
     assert ["discriminator" in line for line in metrics(tmp_path)] == [False] * 2 + [True] * 6
 
 
+def test_the_discriminator_pushes_equally_hard_however_sure_it_is():
+    torch.manual_seed(0)
+    objective = Objective(VisionTokenizerSettings(**TINY), None)
+    real, fake = torch.randn(2, 1, 8, 8, 3), torch.randn(2, 1, 8, 8, 3, requires_grad=True)
+    for _ in range(2):
+        (push,) = torch.autograd.grad(objective.contest(real, fake)["adversarial"].sum(), fake)
+        (pull,) = torch.autograd.grad((fake - real).abs().flatten(1).mean(1).sum(), fake)
+        torch.testing.assert_close(push.flatten(1).norm(dim=1), pull.flatten(1).norm(dim=1))
+        assert objective.discriminator(fake - push).mean() > objective.discriminator(fake).mean()
+        objective.discriminator[-1].weight.data *= 1000
+
+
 def test_clips_alone_are_enough(tmp_path, files):
     train(World(), tmp_path, [entry for entry in files if entry[1].modality == "video"], {"gan_weight": 0})
     assert [line["step"] for line in metrics(tmp_path) if "discriminator" not in line] == [1, 2, 3, 4] * 2

@@ -76,8 +76,8 @@ class VisionTokenizerSettings(FitSettings, VisionArchitecture, TokenizerSource):
     """The side, in pixels, at which the teacher sees a picture."""
     teacher_weight: float = Field(default=0.1, ge=0)
     """The weight of agreement with the teacher. Reconstruction has weight 1."""
-    gan_weight: float = Field(default=0.01, ge=0)
-    """The weight of the discriminator's verdict. 0 turns it off."""
+    gan_weight: float = Field(default=0.1, ge=0)
+    """The size of the discriminator's gradient beside that of reconstruction. 0 turns it off."""
     gan_share: float = Field(default=0.5, ge=0, le=1)
     """The last share of all steps, in which the discriminator takes part."""
     commitment_weight: float = Field(default=0.02, ge=0)
