@@ -110,7 +110,7 @@ def routing_plots(routing: "Routing", first_layer: int) -> Iterator[Plot]:
     for group, entropy in zip(routing.groups, routing.entropy, strict=True):
         axes.plot(first_layer + np.arange(layers), entropy, "o-", color=COLORS[group], label=group)
     axes.set_ylim(0, 1.03)
-    axes.legend(ncols=2, columnspacing=1, handlelength=1.2, fontsize=7)
+    axes.legend(handlelength=1.2, labelspacing=0.2, fontsize=7)
     yield _finish("Entropy of use", axes)
 
     if pairs := list(combinations(range(len(routing.groups)), 2)):
@@ -122,9 +122,9 @@ def routing_plots(routing: "Routing", first_layer: int) -> Iterator[Plot]:
 
 
 def _axes(x_label: str, y_label: str) -> Axes:
-    axes = Figure((3.9, 2.8), layout="tight").subplots()
+    axes = Figure((3.5, 2.7), layout="tight").subplots()
     axes.set(xlabel=x_label, ylabel=y_label, axisbelow=True)
-    axes.xaxis.set(major_locator=MaxNLocator(5, integer=True, min_n_ticks=1), major_formatter=_short())
+    axes.xaxis.set(major_locator=MaxNLocator(4, integer=True, min_n_ticks=1), major_formatter=_short())
     axes.grid(axis="y")
     return axes
 

@@ -1,9 +1,9 @@
 """What the model makes of some validation items, beside those items."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from megatron_ernie.media.sound import read_sound
 from megatron_ernie.media.write import image_bytes, sound_bytes, video_bytes
 from megatron_ernie.sequence.document import Piece
 from megatron_ernie.sequence.shapes import HOP, SAMPLE_RATE, Modality
+
+T = TypeVar("T")
 
 GALLERIES = {
     "text>text": ("Continuations", 3),
@@ -85,7 +87,7 @@ def _wishes(model: Model, validation: Validation) -> Iterator[Wish]:
             continue
         source, _, target = name.partition(">")
         sources = (_pairs(model, each, target != "text") for each in validation.classes if each.name == name)
-        pairs = dict(pair for row in zip_longest(*sources) for pair in row if pair)
+        pairs = dict(_in_turn(sources))
         for caption, item in list(pairs.items())[:count]:
             if source != "text" and item:
                 request = Request(inputs=[item.file], temperature=0, max_tokens=TEXT_TOKENS)
@@ -96,6 +98,10 @@ def _wishes(model: Model, validation: Validation) -> Iterator[Wish]:
                 yield Wish(name, request, Content.of(caption), item and _original(model, item))
 
 
+def _in_turn(sources: Iterable[Iterable[T]]) -> list[T]:
+    return [each for row in zip_longest(*sources) for each in row if each]
+
+
 def _request(prompt: str | Sequence[int], to: Modality, size: str | None = None) -> Request:
     if to == "text":
         return Request(prompt, temperature=0.7, max_tokens=TEXT_TOKENS)
@@ -103,11 +109,14 @@ def _request(prompt: str | Sequence[int], to: Modality, size: str | None = None)
 
 
 def _continuations(model: Model, text: ValidStream, count: int) -> Iterator[Wish]:
-    """Of the beginnings of documents where there are enough, since a piece from the middle may begin in a character."""
-    rows, decode = text.documents(range(text.sequences)[:CANDIDATES]), model.tokenizer.decode
-    pieces = [piece for row in rows for piece in row if isinstance(piece, Piece) and piece.length > 2]
-    pieces.sort(key=lambda piece: (piece.tokens[0] != model.tokenizer.start_id, piece.length < 2 * PROMPT_TOKENS))
-    for piece in pieces[:count]:
+    """The first sequences take turns. In each, a long piece that begins a document makes the best prompt."""
+
+    def rank(piece: Piece) -> tuple[bool, bool]:
+        return piece.length < 2 * PROMPT_TOKENS, piece.tokens[0] != model.tokenizer.start_id
+
+    rows, decode = text.documents(range(text.sequences)[:count]), model.tokenizer.decode
+    pieces = ([piece for piece in row if isinstance(piece, Piece) and piece.length > 2] for row in rows)
+    for piece in _in_turn(sorted(row, key=rank) for row in pieces)[:count]:
         cut = min(PROMPT_TOKENS, piece.length // 2)
         # A prompt that ended inside a character would leave half of it on each side.
         cut = next((end for end in range(cut, 0, -1) if not decode(piece.tokens[:end]).endswith("\ufffd")), cut)
