@@ -132,6 +132,18 @@ def test_the_files_that_are_left_are_the_models_own_and_those_of_the_page(media_
     assert (tmp_path / "own.png").read_bytes() == (folder / "image-1.png").read_bytes()
 
 
+def test_prepared_data_gives_prompts_though_it_keeps_no_files(media_run, ernie, tmp_path, no_plots):
+    config, prepared = tmp_path / "prepare.json", str(tmp_path / "prepared")
+    steps = {"out": prepared, "workers": 1} | dict.fromkeys(("heuristics", "media_size", "duplicates"), False)
+    data = {"train": str(media_run.parent / "valid"), "media_variants": 1}
+    config.write_text(json.dumps({"data": data, "tokenizers": str(media_run), "prepare": steps}))
+    assert ernie("data", "prepare", config)[0] == 0
+    assert ernie("report", media_run, "--data", prepared, "--out", tmp_path / "page.html", *QUICK)[0] == 0
+    page = Page(tmp_path / "page.html")
+    assert (page.text.count(MARKUP), len(page.files("image/png")), len(page.files("audio/wav"))) == (6, 2, 2)
+    assert "Use of the experts: video understanding" in page.text
+
+
 def report_on_ranks(_, run):
     write_report(History(run), run / "ranks.html", None, (), 700, device="cpu", tp=2, ep=2)
 
