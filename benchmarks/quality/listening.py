@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -76,11 +77,12 @@ class Transcriber:
     """Whisper as it is normally used, with its whole context and free to write anything."""
 
     def __init__(self, name: str) -> None:
-        from transformers import pipeline
+        from transformers import logging, pipeline
 
+        logging.set_verbosity_error()  # It warns of its own defaults for every batch.
         device = choose_device("auto")
         dtype = torch.bfloat16 if choose_precision("auto", device) == "bf16" else torch.float32
-        self.pipeline = pipeline("automatic-speech-recognition", name, device=device, dtype=dtype)
+        self.pipeline: Any = pipeline("automatic-speech-recognition", name, device=device, dtype=dtype)
 
     def __call__(self, sounds: Sequence[np.ndarray]) -> list[str]:
         options = {"language": "en", "max_new_tokens": 6, "num_beams": 1}

@@ -41,11 +41,15 @@ class Clip:
     sound: np.ndarray
     word: str
     speaker: str | None
-    file: MediaFile | None = None
+    file: MediaFile | str = ""
     text: str = ""
     """The word as the data spells it."""
     codes: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
     """What the sound was decoded from."""
+
+
+Asked = tuple[str, Clip | None, int]
+"""A text to speak, the reference voice and the seed."""
 
 
 def read_clips(path: Path, varied: bool = False) -> list[Clip]:
@@ -150,9 +154,9 @@ def model_figures(model: Any, judges: Judges, varied: Sequence[Clip]) -> Figures
     yield "transcription/accuracy", accuracy([plain(result.text) for result in heard], valid)
 
     texts = sorted({clip.word: clip.text for clip in judges.train}.values())
-    free = [(text, None, seed) for seed, text in enumerate(texts * TAKES)]
+    free: list[Asked] = [(text, None, seed) for seed, text in enumerate(texts * TAKES)]
     # A reference says another word than the one asked for. All speakers share a seed, so that only the voice differs.
-    voiced = []
+    voiced: list[Asked] = []
     speakers = sorted({clip.speaker for clip in valid if clip.speaker})[:MOST_SPEAKERS]
     for speaker, (seed, text) in product(speakers, enumerate(texts)):
         if others := [clip for clip in valid if clip.speaker == speaker and clip.word != plain(text)]:
@@ -164,12 +168,14 @@ def model_figures(model: Any, judges: Judges, varied: Sequence[Clip]) -> Figures
     for name, asked in {"generated": free, "generated_in_a_voice": voiced}.items():
         if not asked:
             continue
-        requests = [Request(text, to="audio", voice=voice and voice.file, seed=seed) for text, voice, seed in asked]
+        requests = [
+            Request(text, to="audio", voice=like.file if like else None, seed=seed) for text, like, seed in asked
+        ]
         results = model.generate_all(requests)
         pairs = zip(results, asked, strict=True)
         groups[name] = [
-            Clip(result.sound, plain(text), voice and voice.speaker, codes=result.codes)
-            for result, (text, voice, _) in pairs
+            Clip(result.sound, plain(text), like.speaker if like else None, codes=result.codes)
+            for result, (text, like, _) in pairs
         ]
         yield f"{name}/ended_by_itself", float(np.mean([result.finish_reason == "end" for result in results]))
         yield from judges.hear(name, groups[name])
