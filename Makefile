@@ -3,6 +3,9 @@ VENV ?= .venv
 # The pinned stack in requirements/: gpu where the machine has an NVIDIA GPU, else cpu.
 STACK ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo gpu || echo cpu)
 
+# Two ranks need two GPUs.
+DEMO_DEVICE ?= $(shell [ "$$(nvidia-smi -L 2>/dev/null | grep -c '^GPU')" -ge 2 ] && echo auto || echo cpu)
+
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/pip install --quiet --constraint requirements/constraints.txt --requirement requirements/$(STACK).txt
 # Tests run side by side, one thread each.
@@ -12,7 +15,9 @@ WORKERS = --numprocesses auto --maxprocesses 8 --dist worksteal
 .PHONY: demo test test-kernels test-large lint install gpu-check
 
 demo: install
-	$(BIN)/ernie train examples/tiny-text.yaml
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
+		-m megatron_ernie train examples/tiny.yaml parallel.ep=2 run.device=$(DEMO_DEVICE)
+	$(BIN)/ernie report runs/tiny --samples runs/tiny/samples
 
 test: install $(VENV)/.dev
 	$(PYTEST) $(WORKERS)
@@ -57,7 +62,7 @@ endif
 
 $(VENV)/.built: $(VENV)/.$(STACK) setup.py $(wildcard csrc/*/*)
 	@echo "Building the C++ kernels, which takes a few minutes the first time."
-	$(INSTALL) --no-build-isolation --editable .
+	$(INSTALL) --no-build-isolation --editable ".[transformers]"
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.$(STACK) | $(VENV)/.built

@@ -91,7 +91,7 @@ class Corpus:
         from megatron_ernie.data.assemble import assemble
 
         self.survey(progress)
-        entries, encoder = self._entries, MediaEncoder(tokenizers, encoders)
+        entries, encoder = self._entries, MediaEncoder(tokenizers, encoders, self._settings.mirror_images)
         indexing = Indexing(self._settings, entries.cache, progress)
         return assemble(entries.train, entries.valid(), entries.cutoff(), indexing, encoder, frame_window)
 

@@ -41,8 +41,8 @@ class Wanted(NamedTuple):
 class MediaEncoder:
     """Files in, arrays out. `encoders` stand in for the local tokenizers."""
 
-    def __init__(self, tokenizers: "Tokenizers", encoders: Encoders | None = None) -> None:
-        self.tokenizers = tokenizers
+    def __init__(self, tokenizers: "Tokenizers", encoders: Encoders | None = None, mirror: bool = False) -> None:
+        self.tokenizers, self._mirror = tokenizers, mirror
         self._encoders: dict[MediaKind, Encoder] = {**tokenizers.media(), **(encoders or {})}
         for kind, local in tokenizers.media().items():
             if self._encoders[kind] is not local and self._encoders[kind].fingerprint() != local.fingerprint():
@@ -74,7 +74,8 @@ class MediaEncoder:
         if item.header.modality == "audio":
             return read_sound(item.file, item.header, seed)
         assert self.tokenizers.vision
-        return pixels_for(item.file, item.header, self.tokenizers.vision.shape, seed)
+        flip = self._mirror and item.header.modality == "image"
+        return pixels_for(item.file, item.header, self.tokenizers.vision.shape, seed, flip)
 
 
 class Store:

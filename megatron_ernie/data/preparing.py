@@ -63,7 +63,8 @@ def write_shard(
         entry |= writer.finish() | {"modalities": modalities, "tokenizers": _fingerprints(tokenizers, modalities)}
         entry["media"] = None
         if records:
-            table = _write_media(draft, records, MediaEncoder(tokenizers, encoders), settings.media_variants)
+            encoder = MediaEncoder(tokenizers, encoders, settings.mirror_images)
+            table = _write_media(draft, records, encoder, settings.media_variants)
             key = digest(summary["key"], entry["tokenizers"], settings.media_variants)
             entry["media"] = table | {"key": key, "content": summary["content"]}
         seal(draft, entry)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from megatron_ernie.settings import Settings
 
@@ -36,13 +36,15 @@ class DataSettings(Settings):
     valid: tuple[SourceSettings, ...] = ()
     """Validation data, in the same forms."""
     valid_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """In place of `valid`: the share of the documents in `train` to hold out for validation."""
+    """Unless `valid` names data: the share of the documents in `train` to hold out for validation."""
     text_key: Annotated[str, Field(min_length=1)] = "text"
     """The JSON key or Parquet column that holds a document's text."""
     dropout_variants: Annotated[int, Field(ge=1, le=64)] = 4
     """How many tokenizations of the training text to store when the tokenizer has dropout. Epochs take turns."""
     media_variants: Annotated[int, Field(ge=1, le=64)] = 4
     """How many forms a picture or sound has: itself, then augmentations. Epochs take turns. 1 means none."""
+    mirror_images: bool = False
+    """Whether half of an image's augmentations are mirrored. Leave it off if captions speak of sides or of writing."""
     bit_flips: Annotated[float, Field(ge=0, le=0.5)] = 0.3
     """In training, the bits of a generated picture's history are flipped with a chance drawn from 0 to this."""
     hidden_frames: Chance = 0.1
@@ -63,12 +65,15 @@ class DataSettings(Settings):
             return ()
         return value if isinstance(value, list | tuple) else (value,)
 
+    @field_validator("valid_fraction")
+    @classmethod
+    def _yield_to_named_data(cls, fraction: float, info: ValidationInfo) -> float:
+        return 0.0 if info.data.get("valid") else fraction
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not self.train:
             raise ValueError("data.train is empty. Name at least one file, folder, glob or Megatron prefix.")
-        if self.valid and self.valid_fraction:
-            raise ValueError("data.valid and data.valid_fraction are both set. Keep one of them.")
         bare = [source.path for source in self.train if source.weight is None]
         if 0 < len(bare) < len(self.train):
             raise ValueError(f"{bare[0]} has no weight in data.train. Give a weight to every entry, or to none.")

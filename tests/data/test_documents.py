@@ -179,3 +179,14 @@ def test_a_long_interleaved_document_is_split_between_parts_and_loses_nothing(tm
     assert sorted(targets) == [END, END, *map(ord, text)]
     assert sum(isinstance(part, Drawn) for part in parts) == 3
     assert index_media(path).train_stream(seq_len, 1, 0).batch(range(40)).real.any(dim=1).float().mean() > 0.9
+
+
+def test_images_are_mirrored_only_on_request(tmp_path):
+    """A picture's green rises from left to right."""
+    picture(tmp_path / "a.png", 9, "a")
+
+    def rising(**settings):
+        documents = trained(tmp_path, direction="read", media_variants=8, **settings)
+        return {bool(first.features[0, 0, 0, 1] < first.features[0, 0, -1, 1]) for first, _ in documents}
+
+    assert (rising(), rising(mirror_images=True)) == ({True}, {True, False})

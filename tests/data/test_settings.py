@@ -30,7 +30,6 @@ def test_sources_come_in_several_forms_and_survive_being_written(train, expected
         ({"train": {"path": "a", "wieght": 1}}, "wieght"),
         ({"train": {"path": "a", "weight": 0}}, "greater than 0"),
         ({"train": [{"path": "a", "weight": 1}, "b"]}, "b has no weight"),
-        ({"train": "a", "valid": "b", "valid_fraction": 0.1}, "both set"),
         ({"train": "a", "valid_fraction": 1}, "less than 1"),
     ],
 )
@@ -38,3 +37,7 @@ def test_mistakes_are_refused(settings, cause):
     with pytest.raises(ValidationError, match=cause) as error:
         DataSettings(**settings)
     assert error.value.error_count() == 1
+
+
+def test_named_validation_data_leaves_all_training_data_to_train_on():
+    assert DataSettings(train="a", valid="b", valid_fraction=0.1).valid_fraction == 0

@@ -19,7 +19,7 @@ from megatron_ernie.files import write_atomically
 VERSION = 1
 
 _MAY_CHANGE = ("prepare.out", "prepare.workers", "prepare.device", "prepare.check_disk")
-_DATA_KEYS = ("data.train", "data.text_key", "data.dropout_variants", "data.media_variants")
+_DATA_KEYS = ("data.train", "data.text_key", "data.dropout_variants", "data.media_variants", "data.mirror_images")
 _TO_TRAIN_A_TOKENIZER = ("data.valid_fraction", "tokenizers.text.", "prepare.seed")
 
 
