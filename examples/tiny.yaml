@@ -8,7 +8,7 @@ run:
 data:
   train: [builtin:python, builtin:media]
   valid_fraction: 0.04
-  media_variants: 2
+  media_variants: 6
 
 tokenizers:
   text:
@@ -60,7 +60,7 @@ train:
   seq_len: 512
   global_batch: 4
   micro_batch: 4
-  mixture: {text: 20, image>text: 8, text>image: 22, video>text: 6, text>video: 32, audio>text: 5, text>audio: 7}
+  mixture: {text: 24, image>text: 7, text>image: 22, video>text: 6, text>video: 35, audio>text: 3, text>audio: 3}
   bias_speed: 3e-3
   valid_every: 200
   valid_sequences: 32

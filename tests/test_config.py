@@ -11,6 +11,7 @@ from megatron_ernie.training.settings import Config
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CLEAN = "run:\n  dir: 运行 1\ndata:\n  train: a.jsonl\ntrain:\n  steps: 10\noptimizer:\n  lr: 0.0001\n"
+ENTRY = {"weight": None, "name": None, "direction": "both"}
 
 
 @pytest.fixture
@@ -49,8 +50,8 @@ def test_a_config_as_people_save_it_reads_like_the_clean_one(read, content):
         ("run.dir=1.10", "run.dir", "1.10"),
         ("run.dir=no", "run.dir", "no"),
         ("run.dir=a=b #1: c", "run.dir", "a=b #1: c"),
-        ("data.train=*.jsonl", "data.train", [{"path": "*.jsonl", "weight": None}]),
-        ("data.train=[{path: a, weight: 2}]", "data.train", [{"path": "a", "weight": 2}]),
+        ("data.train=*.jsonl", "data.train", [ENTRY | {"path": "*.jsonl"}]),
+        ("data.train=[{path: a, weight: 2}]", "data.train", [ENTRY | {"path": "a", "weight": 2}]),
     ],
 )
 def test_an_override_means_what_was_typed(read, override, key, value):

@@ -125,7 +125,9 @@ class RunFolder:
 
     def _check_resumable(self, config: Sections) -> None:
         record, now = self._read(), _fixed(config)
-        if key := next((key for key, value in record.settings.items() if value != now.get(key)), None):
+        unused = tuple(f"tokenizers.{kind}." for kind in ("vision", "audio") if not self.tokenizer(kind).is_dir())
+        before = {key: value for key, value in record.settings.items() if not key.startswith(unused)}
+        if key := next((key for key, value in before.items() if value != now.get(key)), None):
             remedy = self._remedy(forkable=not key.startswith(("model.", "tokenizers.", "run.resume_from")))
             raise UserError(f"{self.path} holds a run with {key}={record.settings[key]}, not {now.get(key)}. {remedy}")
         for number, pair in enumerate(zip_longest(record.stages, _stages(config), fillvalue={})):
