@@ -7,6 +7,7 @@ and a window is packed knowing nothing of the others.
 """
 
 import heapq
+import logging
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -20,6 +21,8 @@ import numpy as np
 from megatron_ernie.data.classes import MediaClass
 from megatron_ernie.data.draws import draw, draws, spread
 
+log = logging.getLogger(__name__)
+
 WINDOW_DOCUMENTS = 256
 """A window has room for about this many of the longest documents, so that one more or less hardly matters."""
 WINDOW_SEQUENCES = (16, 256)
@@ -30,6 +33,10 @@ LONG_SEQUENCE = 8192
 
 _RANKS, _SEEDS = 2**61, 2**62
 """Where the draws for documents begin among those of an epoch."""
+_OVERFLOW = (
+    "%d of %d documents found no room in a window of %d sequences, and miss this epoch. That may recur without another "
+    "warning. A seq_len over %d, or more text in the mixture, leaves more room."
+)
 
 
 class Pick(NamedTuple):
@@ -119,6 +126,7 @@ class Windows:
         self._excess = sum(tape.take(first, first)[2] - first for tape, _, first in classes)
         self._size = self._choose_size()
         self._window = lru_cache(maxsize=4)(self._pack)
+        self._has_overflowed = False
 
     @property
     def fill(self) -> float:
@@ -177,6 +185,9 @@ class Windows:
             ranges = [(begin + low, begin + high) for low, high in _wrap(done + shift, gap, count)]
             packed.append(Packed([picks[number] for number in numbers], ranges))
             done += gap
+        if (missing := len(picks) - sum(len(each.picks) for each in packed)) and not self._has_overflowed:
+            self._has_overflowed = True
+            log.warning(_OVERFLOW, missing, len(picks), self.sequences, self._seq_len)
         return packed
 
     def _place(self, lengths: Sequence[int], empty: int) -> list[list[int]]:

@@ -72,6 +72,17 @@ def test_packs_are_full_and_hold_the_shares_with_every_document_once(lengths, sh
     assert all(end == begin for (_, end), (begin, _) in pairwise([(0, 0), *ranges]))
 
 
+def test_documents_that_find_no_room_are_reported_once(caplog):
+    windows = pack([Table([600] * 50)], (1,), 1024)
+    windows.sequence(0)
+    assert not caplog.messages
+    windows._size = 600 * (windows.sequences + 3)  # As if the trial windows had been unlike the later ones.
+    for window in 1, 2:
+        assert len(windows.sequence(window * windows.sequences).picks) == 1
+    (message,) = caplog.messages
+    assert message.startswith(f"3 of {windows.sequences + 3} documents found no room")
+
+
 def test_an_epoch_has_every_document_once_in_a_new_order_however_it_is_divided():
     table = Table(between(1, 90, 100))
     tape, size = MediaTape(table, seed=0), table.totals[0]
