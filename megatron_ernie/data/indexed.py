@@ -9,7 +9,7 @@ from pathlib import Path
 from megatron_ernie.data.classes import MediaClass, Selection, open_classes
 from megatron_ernie.data.documents import Composer
 from megatron_ernie.data.draws import draw
-from megatron_ernie.data.mixture import Ingredient, Source, Weights, ingredients_of, mix
+from megatron_ernie.data.mixture import Ingredient, Source, Weights, ingredients_of, mix, names_classes, weigh_classes
 from megatron_ernie.data.packing import MixedText, Tape, TextShare
 from megatron_ernie.data.plan import Rules
 from megatron_ernie.data.settings import DataSettings
@@ -28,7 +28,7 @@ POOR_FILL = 0.9
 class IndexedCorpus:
     sources: list[Source]
     by_entry: Callable[[], list[Source]]
-    """The same with each entry's text apart, which a stage's weights need."""
+    """The same with each entry's text apart, which a mixture by entry needs."""
     valid: list[Shard]
     valid_selections: list[Selection]
     composer: Composer
@@ -53,6 +53,8 @@ class IndexedCorpus:
 
     def mixture(self, seq_len: int, weights: Weights | None = None) -> list[Ingredient]:
         """Each class that a stage trains on, with its documents, positions and share."""
+        if weights is not None and names_classes(weights, self.settings.train):
+            return weigh_classes(self.mixture(seq_len), weights)
         sources = self.sources if weights is None else self.by_entry()
         rules = Rules.for_training(seq_len, self.settings.media_variants, self.settings.prompt_dropout)
         classes = iter(open_classes([each for source in sources for each in source.selections], rules, self.cache))

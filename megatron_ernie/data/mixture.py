@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from megatron_ernie.data.classes import MediaClass, Selection
 from megatron_ernie.data.parts import INTERLEAVED, MediaShard
-from megatron_ernie.data.settings import Direction
+from megatron_ernie.data.settings import Direction, SourceSettings
 from megatron_ernie.data.shard import Shard
 from megatron_ernie.errors import UserError
 from megatron_ernie.sequence.shapes import MODALITIES
@@ -73,11 +73,14 @@ def ingredients_of(source: Source, classes: Sequence[MediaClass]) -> list[Ingred
     return [Ingredient(source, None, documents, positions), *media] if positions else media
 
 
-def mix(sources: Sequence[tuple[Source, list[Ingredient]]], weights: Weights | None) -> list[Ingredient]:
+def names_classes(weights: Weights, entries: Sequence[SourceSettings]) -> bool:
+    """Where the keys could be either, as with a folder that is called text, they name entries."""
+    names = {key for entry in entries for key in (entry.name, entry.path)}
+    return weights.keys() <= set(CLASSES) and not weights.keys() <= names
+
+
+def mix(sources: Sequence[tuple[Source, list[Ingredient]]], weights: Weights | None = None) -> list[Ingredient]:
     """The classes of the sources that are on. A source's weight is divided among its classes by their sizes."""
-    entries = {key for source, _ in sources for key in (source.name, source.path)}
-    if weights is not None and weights.keys() <= set(CLASSES) and not weights.keys() <= entries:
-        return _by_class(mix(sources, None), weights)
     # A class of which nothing fits counts too, so that it is refused rather than passed over.
     sizes = [sum(max(each.positions, 1) for each in ingredients) for _, ingredients in sources]
     own = [source.weight or Fraction(size) for (source, _), size in zip(sources, sizes, strict=True)]
@@ -95,7 +98,7 @@ def mix(sources: Sequence[tuple[Source, list[Ingredient]]], weights: Weights | N
     return mixed
 
 
-def _by_class(mixed: Sequence[Ingredient], weights: Weights) -> list[Ingredient]:
+def weigh_classes(mixed: Sequence[Ingredient], weights: Weights) -> list[Ingredient]:
     """A class that the data lacks is passed over, so that one mixture serves any folder."""
     classes = [each.name.partition(" ")[0] for each in mixed]
     if unlisted := next((name for name in classes if name not in weights), None):

@@ -140,6 +140,30 @@ def test_a_stage_has_its_own_weights_by_name_or_path(mixed):
             indexed.train_stream(128, 0, 0, weights)
 
 
+def test_a_mixture_by_class_gives_each_its_share_whatever_the_entries_weigh(mixed):
+    entries = [{"path": mixed / name, "weight": n} for n, name in enumerate(("text.jsonl", "pictures", "sounds"), 1)]
+    indexed = index_media(entries)
+    weights = {"text": 4, "image>text": 1, "text>image": 3, "audio>text": 2, "text>audio": 0, "text>video": 7}
+    expected = {"text": 0.4, "image>text": 0.1, "text>image": 0.3, "audio>text": 0.2}
+    assert shares(indexed.train_stream(256, 0, 0, weights)) == pytest.approx(expected, rel=0.01)
+    for wrong, cause in ({"text": 1}, "class image>text, and the mixture no"), (dict.fromkeys(CLASSES, 0), "0 to all"):
+        with pytest.raises(UserError, match=cause):
+            indexed.train_stream(256, 0, 0, wrong)
+
+
+def test_within_a_class_the_entries_keep_their_proportions(tmp_path):
+    paths = [write_jsonl(tmp_path / f"{letter}.jsonl", [letter * 31] * 9) for letter in "ab"]
+    indexed = index([{"path": path, "weight": weight} for path, weight in zip(paths, (3, 1), strict=True)])
+    tokens = indexed.train_stream(32, 0, 0, {"text": 1}).batch(range(40)).tokens
+    assert (tokens == ord("a")).sum() == 3 * (tokens == ord("b")).sum() > 0
+
+
+def test_a_mixture_by_class_leaves_text_in_one_source_where_a_file_counts_once(tmp_path):
+    paths = [write_jsonl(tmp_path / f"{n}.jsonl", unique_texts(30, first=1000 + 20_000 * n)) for n in range(2)]
+    indexed = index([tmp_path, paths[0]])
+    assert_same(*(indexed.train_stream(32, 0, 0, weights).batch(range(20)) for weights in (None, {"text": 1})))
+
+
 def test_a_stage_goes_on_in_the_text_where_the_last_stopped_even_at_another_length(tmp_path):
     paths = [str(write_jsonl(tmp_path / f"{n}.jsonl", unique_texts(600, first=1000 + 20_000 * n))) for n in range(2)]
     indexed, weights = index([{"path": path, "weight": 1} for path in paths]), {paths[0]: 3, paths[1]: 1}
