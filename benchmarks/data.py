@@ -23,7 +23,8 @@ from megatron_ernie.data import builtin, synthetic
 from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.data.curation.run import prepare
 from megatron_ernie.data.curation.settings import PrepareConfig
-from megatron_ernie.data.prepared import MANIFEST, SHARDS, TEXT_DRAWS, TOKENIZERS
+from megatron_ernie.data.formats import MANIFEST
+from megatron_ernie.data.prepared import SHARDS, TEXT_DRAWS, TOKENIZERS
 from megatron_ernie.data.preparing import write_manifest, write_shard
 from megatron_ernie.data.records import Record, read_records
 from megatron_ernie.data.settings import DataSettings

@@ -9,11 +9,11 @@ from megatron_ernie.errors import UserError
 
 _COLUMNS = {"documents": ",", "format": "", "width": "", "height": "", "frames": ",", "seconds": ".2f", "mean": ".3f"}
 _WIDTHS = (9, 11, 6, 6, 7, 8, 5)
-_COUNTED = ("image", "video", "audio", "uncaptioned")
+_COUNTED = ("tokens", "image", "video", "audio", "uncaptioned")
 
 
 def inspect(
-    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="A file, folder, glob or Megatron prefix.")],
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Raw or prepared data, as in data.train.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line, for each file.")] = False,
     text_key: Annotated[str, typer.Option(help="The JSON key or Parquet column that holds the text.")] = "text",
 ) -> None:

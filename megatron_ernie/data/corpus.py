@@ -43,10 +43,13 @@ class Corpus:
         pairs = (path for path in self._entries.texts if format_of(path) is Format.MEGATRON)
         self.needs_named_tokenizer = next(pairs, None)
         """The first Megatron file, if any. Its ids mean nothing to a tokenizer that is trained now."""
-        self.prepared_tokenizers = next((each.tokenizers for each in self._entries.prepared.values()), None)
-        """The folder of tokenizers that the first prepared folder was made with, if any. No others will do."""
         if any(source.weight for source in settings.valid):
             log.warning("The weights in data.valid have no effect: validation counts every position once.")
+
+    def prepared_tokenizer(self, kind: str) -> Path | None:
+        """That of the first prepared folder that was encoded with one, or else of the first that carries one."""
+        folders = sorted(self._entries.prepared.values(), key=lambda each: kind not in each.fingerprints)
+        return next((each.tokenizers / kind for each in folders if (each.tokenizers / kind).is_dir()), None)
 
     def survey(self, progress: Progress | None = None) -> None:
         """The first pass over all files. Whatever needs it makes it, but only this and `index` report on it."""
@@ -65,7 +68,12 @@ class Corpus:
         """Each file once, in an order that follows from the content. Prepared folders have no files to give."""
         is_named = valid and bool(self._settings.valid)
         cutoff = DRAWS if is_named else self._entries.cutoff()
-        records = (record for catalog in self._entries.everything(is_named).catalogs for record in catalog.records())
+        held = self._entries.everything(is_named)
+        if not valid and (folder := next((each.folder for each in held.prepared if modality in each.modalities), None)):
+            log.warning(
+                "%s is prepared data, so it has no %s files to learn from. Name the raw ones.", folder, modality
+            )
+        records = (record for catalog in held.catalogs for record in catalog.records())
         items = (item for record in records if (record.held < cutoff) == valid for item in record.items)
         sample = heapq.nsmallest(MOST_MEDIA, (i for i in items if i.header.modality == modality), lambda i: i.draw)
         return list({item.draw: (item.file, item.header) for item in sample}.values())

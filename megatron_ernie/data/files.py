@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron_ernie.data.folders import group_media
-from megatron_ernie.data.formats import RECORD_FORMATS, Format, format_of, reading
+from megatron_ernie.data.formats import MANIFEST, RECORD_FORMATS, SOURCES, Format, format_of, reading
 from megatron_ernie.data.tar import UNPACK
 from megatron_ernie.errors import UserError
 
@@ -62,6 +62,9 @@ def list_files(pattern: str, key: str) -> list[Path]:
         formats = {file: format_of(file) for file in (_name_of_pair(file) for file in rest)}
         files = list({file.resolve(): file for file, format in formats.items() if format}.values())
         others = [file for file, format in formats.items() if not format]
+        if marks := [file for file in others if file.name in (MANIFEST, SOURCES)]:
+            folder = min(marks, key=lambda mark: len(mark.parts)).parent
+            raise UserError(f"{key}: {pattern} takes in the prepared data {folder}. Name that by its own path.")
         archive = next((file for file in others if file.name.lower().endswith(_ARCHIVES)), None)
         if not files and not media:
             if archive:

@@ -14,6 +14,8 @@ from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import modality_of
 
 METADATA = "metadata.jsonl"
+MANIFEST, SOURCES, PREPARATION = "prepared.json", "prepared-sources.json", "preparation.json"
+"""These mark a prepared folder, a folder of several, and any folder that `ernie data prepare` has begun."""
 LONGEST_LINE = 2**26
 """In characters. A document is tokenized whole, so this bounds the memory that indexing takes."""
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from megatron_ernie.data.cache import cache_folder
 from megatron_ernie.data.catalog import Item, open_catalogs
+from megatron_ernie.data.curation.sources import source_paths
 from megatron_ernie.data.draws import DRAWS, digest
 from megatron_ernie.data.encoded import MediaEncoder
 from megatron_ernie.data.entries import Entry
@@ -18,6 +19,7 @@ from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.data.shard import Shard
 from megatron_ernie.data.survey import survey_files
 from megatron_ernie.data.tasks import holds_tasks, read_tasks
+from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import MediaFile
 
 if TYPE_CHECKING:
@@ -32,8 +34,10 @@ class HeldOut:
     def __init__(
         self, patterns: Sequence[str], text_key: str, cache_dir: Path | None, progress: Progress | None = None
     ) -> None:
+        if "" in patterns:
+            raise UserError("--data is empty. Give a file, folder, glob or Megatron prefix.")
         self._text_key, cache = text_key, cache_folder(cache_dir)
-        found = [find(pattern, "--data", cache, text_key) for pattern in patterns]
+        found = [find(pattern, "--data", cache, text_key) for pattern in source_paths(patterns)]
         paths = distinct(each.texts for each in found)
         self.tasks = {path: list(read_tasks(path)) for path in paths if holds_tasks(path, text_key)}
 

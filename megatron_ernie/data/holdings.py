@@ -99,6 +99,8 @@ class Indexing:
         jobs, entries = {}, []
         for held, cutoff in groups:
             variants = self.settings.media_variants if cutoff < DRAWS else 1
+            for folder in held.prepared if variants > 1 else ():
+                folder.check_mirroring(self.settings.mirror_images)
             about = tokenizers.text.fingerprint, shapes, variants
             entries.append([(self.cache / "media" / digest(each.key, about), each) for each in held.catalogs])
             for entry, catalog in entries[-1]:

@@ -9,9 +9,10 @@ import numpy as np
 
 from megatron_ernie.data import builtin
 from megatron_ernie.data.cache import cache_folder
+from megatron_ernie.data.curation.sources import source_paths
 from megatron_ernie.data.files import RECORD_FORMATS, Format, format_of, list_files
 from megatron_ernie.data.megatron import MegatronPair
-from megatron_ernie.data.prepared import find_prepared
+from megatron_ernie.data.prepared import Prepared, find_prepared
 from megatron_ernie.data.readers import read_documents
 from megatron_ernie.data.records import read_records
 from megatron_ernie.data.tasks import holds_tasks, read_tasks
@@ -33,8 +34,12 @@ _SIDE = 128
 def inspect_files(pattern: str, text_key: str, complain: Complain) -> Iterator[Finding]:
     """One finding for each usable file that `pattern` names. `complain` hears of every flaw."""
     with _carrying_on(complain):
-        if prepared := find_prepared(pattern):
-            raise UserError(f"{prepared[0]} is prepared data, which holds only codes. Inspect what it was made from.")
+        patterns = source_paths([pattern]) if pattern else []
+        if prepared := [folder for each in patterns for folder in find_prepared(each)]:
+            for folder in prepared:
+                with _carrying_on(complain):
+                    yield {"path": str(folder), "format": "prepared"} | Prepared(folder).count()
+            return
         is_builtin = pattern in builtin.NAMES
         for path in (
             builtin.builtin_files(pattern, cache_folder(None), text_key) if is_builtin else list_files(pattern, "PATH")

@@ -8,6 +8,7 @@
 """
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -19,12 +20,13 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 from megatron_ernie.data.cache import Advance, Job, Manifest, provide
 from megatron_ernie.data.draws import DRAWS, digest
 from megatron_ernie.data.files import find_matches, map_file, reading
+from megatron_ernie.data.formats import MANIFEST, PREPARATION, SOURCES
 from megatron_ernie.data.index import Index, in_batches, load_index
-from megatron_ernie.data.parts import MediaShard
+from megatron_ernie.data.parts import AUDIO, IMAGE, VIDEO, MediaShard
 from megatron_ernie.data.shard import Shard, ShardWriter, documents_of, load_shards, open_shard
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import read_json
-from megatron_ernie.sequence.shapes import Modality
+from megatron_ernie.sequence.shapes import MODALITIES, Modality
 from megatron_ernie.settings import Settings
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
     from megatron_ernie.tokenizers.text import TextTokenizer
 
 VERSION = 1
-MANIFEST, TOKENIZERS, SHARDS, TEXT_DRAWS = "prepared.json", "tokenizers", "shards", "draws"
+TOKENIZERS, SHARDS, TEXT_DRAWS = "tokenizers", "shards", "draws"
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")]
 TokenType = Literal["<u2", "<i4"]
@@ -58,6 +60,8 @@ class ShardEntry(Settings):
     shards: Annotated[tuple[tuple[Name, TokenType, NonNegativeInt], ...], Field(min_length=2)]
     """As a `TextWriter` gives them. The first, for validation, is empty."""
     media: MediaEntry | None
+    mirror_images: bool | None = None
+    """As it was prepared. None where it has no augmented image."""
     bytes: dict[str, NonNegativeInt]
 
 
@@ -75,9 +79,14 @@ def find_prepared(pattern: str) -> list[Path]:
     if folders and len(folders) < len(matches):
         other = next(match for match in matches if match not in folders)
         raise UserError(f"{pattern} matches prepared folders and also {other}. Give each kind an entry of its own.")
-    if len(matches) == 1 and not folders and any(matches[0].glob(f"{SHARDS}/*/valid.table")):
+    if len(matches) == 1 and not folders and _is_unfinished(matches[0]):
         raise UserError(f"{pattern} is only partly prepared: it has no {MANIFEST}. Run `ernie data prepare` again.")
     return folders
+
+
+def _is_unfinished(folder: Path) -> bool:
+    is_begun = any(folder.glob(PREPARATION)) or any(folder.glob(f"{SHARDS}/*/valid.table"))
+    return is_begun and not any(folder.glob(SOURCES))
 
 
 class Prepared:
@@ -93,11 +102,29 @@ class Prepared:
         except ValidationError as error:
             flaw = error.errors()[0]
             raise self._damaged(f"{'.'.join(map(str, flaw['loc']))} in {MANIFEST}: {flaw['msg']}") from error
-        self._fingerprints, self._shards = contents.tokenizers, contents.shards
+        self.fingerprints, self._shards = contents.tokenizers, contents.shards
         self._root = (folder / SHARDS).absolute()
         self._check_files()
         self.modalities = {modality for shard in self._shards for modality in shard.modalities}
         self.draw_ranges = [shard.draw_range for shard in self._shards]
+
+    def count(self) -> dict[str, int]:
+        """Its documents, the tokens of those that are only text (ends included), and its files of each modality."""
+        counts = Counter(documents=0, tokens=0)
+        for entry in self._shards:
+            (text,) = load_shards(self._root / entry.name, entry.shards[1:2], entry.bytes)
+            counts.update(documents=text.documents, tokens=text.positions)
+        for parts in (shard.parts() for shard in self._media()):
+            counts.update(documents=int((parts["place"] == 0).sum()))
+            counts.update({MODALITIES[kind]: int((parts["kind"] == kind).sum()) for kind in (IMAGE, VIDEO, AUDIO)})
+        return dict(counts)
+
+    def check_mirroring(self, wanted: bool) -> None:
+        if any(entry.mirror_images == (not wanted) for entry in self._shards):
+            raise UserError(
+                f"{self.folder} was prepared with data.mirror_images={str(not wanted).lower()}. Set the same, or "
+                "prepare the data again."
+            )
 
     def index_text(
         self, tokenizer: "TextTokenizer", variants: int, cutoff: int, cache: Path, report: Callable[[float], None]
@@ -121,12 +148,15 @@ class Prepared:
     def index_media(self, tokenizers: "Tokenizers") -> list[MediaShard]:
         media = tokenizers.media()
         for kind in ("vision", "audio"):
-            if kind in self._fingerprints:
+            if kind in self.fingerprints:
                 self._check_tokenizer(kind, media[kind].fingerprint() if kind in media else None)
+        return self._media()
+
+    def _media(self) -> list[MediaShard]:
         return [MediaShard(self._root / entry.name, **dict(entry.media)) for entry in self._shards if entry.media]
 
     def _check_tokenizer(self, kind: Literal["text", "vision", "audio"], fingerprint: str | None) -> None:
-        if self._fingerprints.get(kind) != fingerprint:
+        if self.fingerprints.get(kind) != fingerprint:
             raise UserError(
                 f"{self.folder} was prepared with another {kind} tokenizer than this model has. Name "
                 f"{self.tokenizers / kind} in tokenizers.{kind}, or prepare the data again with the model's."

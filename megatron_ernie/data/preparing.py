@@ -15,9 +15,10 @@ from megatron_ernie.data.cache import Manifest, is_whole, publishing, read_manif
 from megatron_ernie.data.catalog import Described, Item, RecordTally, describe
 from megatron_ernie.data.draws import digest, text_draw
 from megatron_ernie.data.encoded import Encoders, MediaEncoder
+from megatron_ernie.data.formats import MANIFEST
 from megatron_ernie.data.index import TextWriter, in_batches
 from megatron_ernie.data.parts import ENCODED, Tabulator, tokenizer_kind
-from megatron_ernie.data.prepared import MANIFEST, SHARDS, TEXT_DRAWS, TOKENIZERS, VERSION, Contents
+from megatron_ernie.data.prepared import SHARDS, TEXT_DRAWS, TOKENIZERS, VERSION, Contents
 from megatron_ernie.data.records import Record
 from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.data.shard import append, token_type
@@ -44,8 +45,8 @@ def write_shard(
 ) -> None:
     """The shard appears whole or not at all. `name` has letters, digits, - and _, and one process writes it at a time.
 
-    Texts stream through, and records wait in memory. Of `settings` only the numbers of variants count: what is held
-    out, the weights and the directions are chosen when training.
+    Texts stream through, and records wait in memory. Of `settings` only the variants count: what is held out, the
+    weights and the directions are chosen when training.
     """
     records: list[Described] = []
     texts, media = TextTally(), RecordTally()
@@ -67,6 +68,8 @@ def write_shard(
             table = _write_media(draft, records, encoder, settings.media_variants)
             key = digest(summary["key"], entry["tokenizers"], settings.media_variants)
             entry["media"] = table | {"key": key, "content": summary["content"]}
+            if "image" in modalities and settings.media_variants > 1:
+                entry["mirror_images"] = settings.mirror_images
         seal(draft, entry)
 
 

@@ -90,8 +90,8 @@ class Provision:
             return _inherit_text(settings, self.source)
         if settings.path:
             return load_text_tokenizer(settings.path, settings)
-        if prepared := self.corpus.prepared_tokenizers:
-            return load_text_tokenizer(prepared / "text")
+        if prepared := self.corpus.prepared_tokenizer("text"):
+            return load_text_tokenizer(prepared)
         if ids := self.corpus.needs_named_tokenizer:
             raise UserError(f"{ids} holds token ids. Name the tokenizer that made them in tokenizers.text.")
         texts = list(self.corpus.sample_texts(settings.sample_characters, self.config.run.seed, report))
@@ -104,9 +104,8 @@ class Provision:
         named = MEDIA_TOKENIZERS[kind].load(Path(path).expanduser()) if path else None
         if source and inherited and named and named.fingerprint() != inherited.fingerprint():
             raise UserError(f"tokenizers.{kind}={path} is not the tokenizer of {source.folder}. Remove the key.")
-        prepared = self.corpus.prepared_tokenizers
-        if not (inherited or named) and prepared and (prepared / kind).is_dir():
-            return MEDIA_TOKENIZERS[kind].load(prepared / kind)
+        if not (inherited or named) and (prepared := self.corpus.prepared_tokenizer(kind)):
+            return MEDIA_TOKENIZERS[kind].load(prepared)
         return inherited or named
 
     def _train(self, kind: MediaKind) -> MediaTokenizer:

@@ -6,6 +6,10 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from megatron_ernie.cli.main import app
+from megatron_ernie.data.preparing import write_manifest, write_shard
+from megatron_ernie.data.records import read_records
+from megatron_ernie.data.settings import DataSettings
+from tests.data.media import fakes
 from tests.support.media import tone, write_tar, write_video, write_wav
 
 
@@ -57,11 +61,16 @@ def test_bad_files_are_named_and_the_rest_are_still_reported(folder):
     assert found["e.tar"]["documents"] == 1
 
 
-def test_a_prepared_folder_is_not_taken_for_its_loose_files(folder):
-    (folder / "prepared.json").write_text("{}")
-    result, found = inspect(".")
+def test_a_prepared_folder_is_counted_and_checked(folder):
+    documents = ["one", "three", *read_records(folder / "e.tar"), *read_records(folder / "c.wav")]
+    write_shard(folder / "out", "0", documents, fakes(), DataSettings(train="unused"))
+    write_manifest(folder / "out", ["0"], fakes())
+    counts = {"documents": 4, "tokens": 10, "image": 1, "video": 0, "audio": 1}
+    assert inspect("out")[1] == {"out": {"path": "out", "format": "prepared", **counts}}
+    (folder / "out/shards/0/encoded").write_text("")
+    result, found = inspect("out")
     assert (result.exit_code, found) == (2, {})
-    assert "is prepared data" in result.stderr
+    assert "encoded is missing, or not of the size" in result.stderr
 
 
 def test_the_table_shows_captions_as_text(folder):

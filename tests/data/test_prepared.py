@@ -74,7 +74,7 @@ def test_real_tokenizers_give_the_same_batches_of_real_files_and_interleaved_one
     lines = ({"content": ["first", {"path": name}, "and", {"path": names[0]}]} for name in names)
     (path := tmp_path / "raw" / "web.jsonl").write_text("\n".join(map(json.dumps, lines)))
     folder = prepare(path, tmp_path / "ready", random_tokenizers(), DataSettings(train=path, media_variants=2))
-    tokenizers = open_tokenizers(corpus(folder).prepared_tokenizers)
+    tokenizers = open_tokenizers(folder / "tokenizers")
     streams = (index_media(each, tokenizers, media_variants=2).train_stream(96, 1, 0) for each in (path, folder))
     raw, ready = (stream.batch(range(40), level=0.5) for stream in streams)
     assert {"seen/image", "seen/video", "drawn/0", "drawn/1", "heard", "spoken"} <= raw.media.keys()
@@ -88,8 +88,8 @@ def test_prepared_text_validates_as_its_raw_files_with_the_tokenizer_that_it_car
         write_jsonl(tmp_path / "raw" / f"{part}.jsonl", texts[part::3])
     trained = train_text_tokenizer(texts, TextTokenizerSettings(vocab_size=300, dropout=dropout))
     folder = prepare(tmp_path / "raw", tmp_path / "ready", Tokenizers(trained))
-    assert corpus(tmp_path / "raw").prepared_tokenizers is None
-    tokenizers = open_tokenizers(corpus(folder).prepared_tokenizers)
+    assert corpus(tmp_path / "raw").prepared_tokenizer("text") is None
+    tokenizers = open_tokenizers(corpus(folder).prepared_tokenizer("text").parent)
     both = [HeldOut([str(path)], "text", None) for path in (tmp_path / "raw", tmp_path / "read?")]
     assert_same(*(each.batch(range(each.sequences)) for each in (data.stream(tokenizers, 64) for data in both)))
     assert both[1].count_bytes(tokenizers.text) == len("".join(texts).encode())
@@ -105,6 +105,30 @@ def test_other_tokenizers_are_refused_by_name(prepared, kind, other):
         index_media(prepared, tokenizers)
     with pytest.raises(UserError, match="with other tokenizers"):
         write_manifest(prepared, sorted(path.name for path in (prepared / "shards").iterdir()), tokenizers)
+
+
+def test_each_tokenizer_comes_from_a_folder_that_was_encoded_with_it(mixed, tmp_path):
+    text = prepare(mixed / "text.jsonl", tmp_path / "text", Tokenizers(CharacterTokenizer(), FakeVision("unused")))
+    pictures, sounds = (prepare(mixed / name, tmp_path / name, fakes()) for name in ("pictures", "sounds"))
+    data = corpus([text, pictures, sounds])
+    assert data.prepared_tokenizer("vision") == pictures / "tokenizers" / "vision"
+    assert data.prepared_tokenizer("audio") == sounds / "tokenizers" / "audio"
+
+
+def test_mirroring_must_be_as_prepared_wherever_it_shows(mixed, tmp_path):
+    settings = DataSettings(train="unused", mirror_images=True)
+    pictures, sounds = (prepare(mixed / name, tmp_path / name, fakes(), settings) for name in ("pictures", "sounds"))
+    streams = (index_media(each, mirror_images=True).train_stream(128, 0, 0) for each in (mixed / "pictures", pictures))
+    assert_same(*(stream.batch(range(40)) for stream in streams))
+    with pytest.raises(UserError, match=r"pictures was prepared with data\.mirror_images=true"):
+        index_media(pictures)
+    assert index_media(pictures, media_variants=1).train_tokens and index_media(sounds, valid=pictures).valid_tokens
+
+
+def test_prepared_data_within_a_folder_is_not_taken_for_loose_files(prepared):
+    write_jsonl(prepared / "removed.jsonl", ["a line about a removed document"])
+    with pytest.raises(UserError, match=r"takes in the prepared data .*prepared\. Name"):
+        corpus(prepared.parent)
 
 
 def test_the_estimate_is_close_to_what_is_written(mixed, original):

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.data.curation.plan import Inputs
 from megatron_ernie.data.curation.settings import PrepareConfig
+from megatron_ernie.data.formats import PREPARATION
 from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import write_atomically
@@ -50,7 +51,7 @@ def record_of(config: PrepareConfig, inputs: Inputs, fingerprints: Mapping[str, 
 
 class OutFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.work, self._file = path, path / ".preparing", path / "preparation.json"
+        self.path, self.work, self._file = path, path / ".preparing", path / PREPARATION
 
     @property
     def is_done(self) -> bool:

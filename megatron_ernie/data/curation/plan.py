@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from megatron_ernie.data.cache import cache_folder
 from megatron_ernie.data.curation.settings import PrepareConfig
+from megatron_ernie.data.curation.sources import source_paths
 from megatron_ernie.data.curation.spans import Span, cut_records, cut_text
 from megatron_ernie.data.draws import digest
 from megatron_ernie.data.files import RECORD_FORMATS, Format, find_files, format_of, reading
@@ -41,7 +42,7 @@ class Inputs:
 
     def __init__(self, config: PrepareConfig) -> None:
         data = config.data
-        found = [_find(entry.path, config) for entry in data.train]
+        found = [_find(source_paths([entry.path])[0], config) for entry in data.train]
         # Each file goes by one name, however many entries lead to it.
         names = {path.resolve(): path for each in reversed(found) for path in (*each.texts, *each.records)}
         found = [Found(*([names[path.resolve()] for path in paths] for paths in each)) for each in found]
@@ -132,15 +133,16 @@ def _divide(entries: Sequence[SourceSettings], found: Sequence[Found]) -> tuple[
     folders: dict[tuple[Path, ...], str] = {}
     sources: list[SourceSettings] = []
     seen = set()
+    first = next((number for number, each in enumerate(found) if each.texts), 0)
     for number, (entry, (texts, records, _)) in enumerate(zip(entries, found, strict=True)):
         if is_pooled:
-            texts = [] if number else distinct(each.texts for each in found)
+            texts = distinct(each.texts for each in found) if number == first else []
             records = [path for path in records if (path, entry.direction) not in seen]
             seen |= {(path, entry.direction) for path in records}
         if not texts and not records:
             sources.append(sources[0])  # It counts once, and keeps the later entries' numbers, which seed them.
             continue
-        label = "text" if is_pooled and texts else entry.name or Path(entry.path).name.partition(".")[0]
+        label = "text" if is_pooled and texts and not records else entry.name or Path(entry.path).name.partition(".")[0]
         folder = folders.setdefault(
             (*texts, *records), f"{number}-{re.sub(r'[^A-Za-z0-9]+', '-', label)[:40]}".strip("-")
         )

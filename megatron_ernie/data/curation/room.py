@@ -15,7 +15,8 @@ from megatron_ernie.data.preparing import estimate_bytes
 from megatron_ernie.errors import UserError
 from megatron_ernie.tokenizers.text import train_text_tokenizer
 
-_PLACES = 16
+_TEXT_PLACES, _MEDIA_PLACES = 16, 128
+"""Media need more: a folder of small pictures may be a sliver of the input and much of the result."""
 _SAMPLE_BYTES = 2**15
 _STAND_IN_VOCABULARY = 2**12
 _NOTE_BYTES, _KEY_BYTES = 160, 900
@@ -33,8 +34,8 @@ def estimate_disk(work: Work, named: Named) -> Estimate:
     config, result, documents = work.config, 0.0, 0.0
     samples = [
         sample
-        for has_media in (False, True)
-        for sample in _samples([span for span in work.plan.spans if span.has_media == has_media], work, named)
+        for has_media, count in ((False, _TEXT_PLACES), (True, _MEDIA_PLACES))
+        for sample in _samples([span for span in work.plan.spans if span.has_media == has_media], count, work, named)
     ]
     settings = config.tokenizers.text
     small = settings.model_copy(
@@ -64,11 +65,11 @@ def in_units(size: float) -> str:
     return f"{size / 1000**power:,.1f} {' kMGT'[power]}B"
 
 
-def _samples(spans: Sequence[Span], work: Work, named: Named) -> Iterator[tuple[float, list[Document]]]:
-    """The first documents of the spans at evenly spaced bytes, each with how many times its like there are."""
+def _samples(spans: Sequence[Span], count: int, work: Work, named: Named) -> Iterator[tuple[float, list[Document]]]:
+    """The first documents of the spans at `count` evenly spaced bytes, each with how many times its like there are."""
     total, passed = sum(span.size for span in spans), 0
     for span in spans:
-        places = (passed + span.size) * _PLACES // max(total, 1) - passed * _PLACES // max(total, 1)
+        places = (passed + span.size) * count // max(total, 1) - passed * count // max(total, 1)
         passed += span.size
         sample, size = [], 0
         for document in read_documents_of(span, work.config.data.text_key) if places else ():
@@ -78,7 +79,7 @@ def _samples(spans: Sequence[Span], work: Work, named: Named) -> Iterator[tuple[
             if size >= places * _SAMPLE_BYTES and len(sample) >= 2:
                 break
         if size:
-            yield total * places / _PLACES / size, sample
+            yield total * places / count / size, sample
 
 
 def _is_usable(document: Document, named: Named) -> bool:

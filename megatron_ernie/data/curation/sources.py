@@ -8,12 +8,11 @@ from typing import Literal
 
 from pydantic import ValidationError
 
+from megatron_ernie.data.formats import SOURCES
 from megatron_ernie.data.settings import DataSettings, SourceSettings
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import read_json, write_atomically
 from megatron_ernie.settings import Settings
-
-SOURCES = "prepared-sources.json"
 
 
 class _Stored(Settings):
@@ -31,6 +30,12 @@ def with_prepared_sources(settings: DataSettings) -> DataSettings:
     return settings.model_copy(
         update={"train": tuple(_expand(settings.train, True)), "valid": tuple(_expand(settings.valid, False))}
     )
+
+
+def source_paths(patterns: Sequence[str]) -> list[str]:
+    """The patterns, with each such result replaced by its folders."""
+    entries = _expand([SourceSettings(path=pattern) for pattern in patterns], False)
+    return list(dict.fromkeys(entry.path for entry in entries))
 
 
 def _expand(entries: Sequence[SourceSettings], weights_count: bool) -> Iterator[SourceSettings]:

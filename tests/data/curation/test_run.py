@@ -22,6 +22,9 @@ from megatron_ernie.config import config_text, read_config
 from megatron_ernie.data.curation import room, run
 from megatron_ernie.data.curation.settings import PrepareConfig, PrepareSettings
 from megatron_ernie.data.curation.workers import run_tasks
+from megatron_ernie.data.held_out import HeldOut
+from megatron_ernie.data.inspection import inspect_files
+from megatron_ernie.data.mixture import CLASSES
 from megatron_ernie.data.synthetic import images, sounds, write_shard
 from megatron_ernie.errors import UserError
 from megatron_ernie.media.write import save_sound
@@ -29,7 +32,7 @@ from megatron_ernie.parallel.world import World
 from megatron_ernie.tokenizers.audio.codec import AudioCodec
 from megatron_ernie.tokenizers.audio.settings import AudioArchitecture
 from megatron_ernie.tokenizers.bpe import BpeTokenizer
-from megatron_ernie.tokenizers.bundle import Tokenizers
+from megatron_ernie.tokenizers.bundle import Tokenizers, open_tokenizers
 from megatron_ernie.tokenizers.vision.settings import VisionArchitecture
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
 from tests.data.curation.support import OFF, Screen, config, contents, lines_of, prepare, prose
@@ -64,13 +67,14 @@ def texts():
     [
         "data",
         ["data/a.jsonl", "data/images.tar", "data/more", {"path": "data/sounds.tar", "direction": "generate"}],
+        ["data/images.tar", "data/a.jsonl", "data/more", "data/sounds.tar"],
         [
             {"path": "data/more", "weight": 3},
             {"path": "data/a.jsonl", "weight": 1, "name": "a"},
             {"path": "data/*.tar", "weight": 2, "direction": "read"},
         ],
     ],
-    ids=["folder", "list", "weights"],
+    ids=["folder", "list", "media-first", "weights"],
 )
 def test_with_no_filter_the_result_gives_the_raw_files_batches(tokenizers, train):
     texts = prose(30, 60)
@@ -89,6 +93,7 @@ def test_with_no_filter_the_result_gives_the_raw_files_batches(tokenizers, train
     raw, prepared = (corpus(each, **shared).index(tokenizers) for each in (train, "out"))
     for stream in (
         lambda data: data.train_stream(64, 1, seed=3).batch(range(40)),
+        lambda data: data.train_stream(64, 1, 3, dict.fromkeys(CLASSES, 1)).batch(range(20)),
         lambda data: data.valid_stream(64, 1).batch([0]),
     ):
         torch.testing.assert_close(stream(prepared).tensors(), stream(raw).tensors(), rtol=0, atol=0)
@@ -102,6 +107,17 @@ def test_a_run_on_the_result_has_the_tokenizer_and_the_losses_of_one_on_the_raw_
         [(line["loss"], line.get("valid/loss")) for line in lines_of(each / "metrics.jsonl")] for each in folders
     )
     assert first == second
+
+
+def test_a_result_of_several_sources_is_evaluated_and_inspected_as_all_of_them(texts):
+    prepare([{"path": "a.jsonl", "weight": 2}, {"path": "test.jsonl", "weight": 1}], **OFF)
+    tokenizer = open_tokenizers(Path("out/tokenizers")).text
+    raw, ready = (HeldOut(paths, "text", None).count_bytes(tokenizer) for paths in (["a.jsonl", "test.jsonl"], ["out"]))
+    assert raw == ready
+    found = {each["path"]: each["documents"] for each in inspect_files("out", "text", pytest.fail)}
+    assert found == {"out/0-a": len(lines_of("a.jsonl")), "out/1-test": len(lines_of("test.jsonl"))}
+    with pytest.raises(UserError, match="tokenized already"):
+        prepare("out", "again")
 
 
 def test_weights_are_not_lost_beside_other_entries(texts):
