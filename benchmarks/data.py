@@ -24,6 +24,7 @@ from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.data.curation.run import prepare
 from megatron_ernie.data.curation.settings import PrepareConfig
 from megatron_ernie.data.formats import MANIFEST
+from megatron_ernie.data.mixture import CLASSES, Weights
 from megatron_ernie.data.prepared import SHARDS, TEXT_DRAWS, TOKENIZERS
 from megatron_ernie.data.preparing import write_manifest, write_shard
 from megatron_ernie.data.records import Record, read_records
@@ -49,6 +50,8 @@ VOCABULARY, DOCUMENT, CORPUS = 8192, 2500, 2_000_000
 SEQ_LEN, SEQUENCES = 8192, 8
 HUGE_SHARDS, HUGE_TOKENS, HUGE_DOCUMENT = 10_000, 2 * 10**12, 1000
 OPEN_FILES = 256
+MOSTLY_MEDIA = dict(zip(CLASSES, (24, 7, 6, 3, 22, 35, 3, 0), strict=True))
+"""The mixture of examples/tiny.yaml. Unweighted, three quarters of the positions here are text."""
 MODEL = {
     "layers": 4,
     "hidden": 128,
@@ -74,6 +77,7 @@ def run(options: Options) -> Iterator[Result]:
         for kind, tokenizers in (("text", Tokenizers(text)), ("mixture", bundle)):
             yield _feeding(folder / kind, tokenizers)
             yield _waiting(folder / kind, options.device)
+        yield _feeding(folder / "mixture", bundle, MOSTLY_MEDIA)
         if not options.quick:
             yield from _preparing(folder, source.split())
             yield _starting(folder / "huge", text)
@@ -111,12 +115,12 @@ def _tokenizing(folder: Path, texts: list[str], tokenizer: BpeTokenizer) -> Resu
     return Result(case, race(contenders, CPU, rounds=3, repeats=1), sum(map(len, texts)) / 1e6, "M characters/s")
 
 
-def _feeding(folder: Path, tokenizers: Tokenizers) -> Result:
+def _feeding(folder: Path, tokenizers: Tokenizers, weights: Weights | None = None) -> Result:
     """Samples are far apart, as one rank's are in a large job, so that no window is packed for two batches."""
     data = Corpus(
         DataSettings.model_validate({"train": folder, "cache_dir": folder.parent / "cache", "media_variants": 1})
     )
-    stream, threads = data.index(tokenizers).train_stream(SEQ_LEN, 1, seed=0), torch.get_num_threads()
+    stream, threads = data.index(tokenizers).train_stream(SEQ_LEN, 1, 0, weights), torch.get_num_threads()
     torch.set_num_threads(1)
     times, tokens = [], []
     for step in range(21):
@@ -125,7 +129,9 @@ def _feeding(folder: Path, tokenizers: Tokenizers) -> Result:
         times.append(time.perf_counter() - start)
         tokens.append(int(batch.real.sum()))
     torch.set_num_threads(threads)
-    case = f"one core feeds {SEQUENCES} x {SEQ_LEN} packed tokens from shards: {folder.name}"
+    case = f"one core feeds {SEQUENCES} x {SEQ_LEN} packed tokens from shards: {folder.name}" + ", mostly media" * bool(
+        weights
+    )
     return Result(case, {OURS: statistics.median(times)}, statistics.mean(tokens) / 1e6, "M tokens/s")
 
 

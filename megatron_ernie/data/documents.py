@@ -1,5 +1,6 @@
 """From the documents that packing picked to their parts, with the draws of training."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from megatron_ernie.data import compose
 from megatron_ernie.data.draws import DRAWS, draws
 from megatron_ernie.data.encoded import Store, Wanted
-from megatron_ernie.data.parts import AUDIO, INTERLEAVED, TEXT, VIDEO, MediaShard
+from megatron_ernie.data.parts import AUDIO, INTERLEAVED, TEXT, VIDEO, MediaShard, part_type
 from megatron_ernie.data.plan import Plan, Step
 from megatron_ernie.data.windows import Pick
 from megatron_ernie.sequence.document import Document, Heard, Part, Piece, Spoken
@@ -45,21 +46,19 @@ class Composer:
 
     def documents(self, sequences: Sequence[Sequence[Pick]], level: float) -> list[list[Document]]:
         """At `level` 1.3, a generated picture has the bits of the series' tokenizer 2 with chance 0.3, else of 1."""
-        outlines = [[self._outline(pick) for pick in picks] for picks in sequences]
+        planned = iter(_plan([pick for picks in sequences for pick in picks]))
+        outlines = [[self._outline(pick, *next(planned)) for pick in picks] for picks in sequences]
         arrays = iter(self.store.fetch([each for row in outlines for outline in row for each in outline.wanted()]))
         return [self._sequence(row, arrays, level) for row in outlines]
 
-    def _outline(self, pick: Pick) -> Outline:
+    def _outline(self, pick: Pick, shard: MediaShard, parts: np.ndarray, steps: list[Step]) -> Outline:
         source, selection = pick.source, pick.source.selection
-        _, number, _, shard, row = source.documents(pick.turn)[pick.row].tolist()
-        parts = selection.shards[shard].record(row)
-        steps = Plan(parts, selection.direction, pick.turn, source.rules).documents(0)[number]
         chance, choice, *seeds = draws(pick.seed, np.arange(len(steps) + 2)).tolist()
         voice = None
         has_voice = selection.group == AUDIO and steps[-1].generated and chance >= self.voice_dropout * DRAWS
         if has_voice and (clip := source.other_clip(parts[0], choice)) and steps[-1].variant < clip[0].variants:
             voice = Wanted(clip[0], clip[0].record(clip[1])[0], steps[-1].variant)
-        return Outline(selection.shards[shard], parts, steps, seeds, voice)
+        return Outline(shard, parts, steps, seeds, voice)
 
     def _sequence(self, outlines: Sequence[Outline], arrays: Iterator[np.ndarray], level: float) -> list[Document]:
         drafts = [
@@ -95,3 +94,21 @@ class Composer:
         ids = outline.shard.tokens(outline.parts["start"][step.place], step.size)
         whole = compose.text(ids, tokenizer.start_id, tokenizer.end_id)
         return Piece(whole.tokens[step.begin :], step.length, trained)
+
+
+def _plan(picks: Sequence[Pick]) -> list[tuple[MediaShard, np.ndarray, list[Step]]]:
+    """Each one's shard, record and steps. A plan for many records costs little more than for one."""
+    groups = defaultdict(list)
+    for place, (source, turn, row, _) in enumerate(picks):
+        _, number, _, own, first = source.documents(turn)[row].tolist()
+        shard = source.selection.shards[own]
+        groups[source, turn, shard.variants].append((place, shard, shard.record(first), number))
+    planned = {}
+    for (source, turn, variants), group in groups.items():
+        # Joined as bytes, since numpy compares the fields of every table that it concatenates.
+        joined = np.frombuffer(b"".join(parts.tobytes() for _, _, parts, _ in group), part_type(variants))
+        plan, first = Plan(joined, source.selection.direction, turn, source.rules), 0
+        for place, shard, parts, number in group:
+            planned[place] = shard, parts, plan.documents(first)[number]
+            first += len(parts)
+    return [planned[place] for place in range(len(picks))]

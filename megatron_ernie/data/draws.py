@@ -9,6 +9,9 @@ import numpy as np
 DRAWS = 2**64
 """A draw is uniform below this."""
 
+_STEP = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))
+
 
 def digest(*parts: object) -> str:
     """A short name for JSON values, which any change in them changes."""
@@ -25,10 +28,13 @@ def text_draw(text: str) -> int:
 
 def draws(key: int, numbers: np.ndarray) -> np.ndarray:
     """A uint64 draw for each of `numbers`, distinct for distinct numbers (SplitMix64)."""
-    mixed = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
-    mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
-    return mixed ^ (mixed >> 31)
+    mixed = numbers.astype(np.uint64) * _STEP
+    mixed += np.uint64(key)
+    for shift, factor in _ROUNDS:
+        mixed ^= mixed >> shift
+        mixed *= factor
+    mixed ^= mixed >> 31
+    return mixed
 
 
 def uniform(key: int, numbers: np.ndarray) -> np.ndarray:

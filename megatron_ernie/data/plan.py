@@ -5,6 +5,7 @@ are only that many tables of lengths, and a place in the stream has a closed for
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -110,8 +111,12 @@ class Plan:
         return self._parts["group"][first] != INTERLEAVED
 
     def _steps(self, first: int) -> list[Step]:
-        rows = slice(first, first + self._parts["count"][first])
-        return list(map(Step, *(column[rows].tolist() for column in self._columns)))
+        return list(map(Step._make, self._rows[first : first + self._parts["count"][first]].tolist()))
+
+    @cached_property
+    def _rows(self) -> np.ndarray:
+        """A `Step` for each part."""
+        return np.rec.fromarrays([*self._columns, np.zeros(len(self._parts), int)]).view(np.ndarray)
 
 
 def length_of(document: Sequence[Step]) -> int:

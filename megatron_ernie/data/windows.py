@@ -57,9 +57,12 @@ class MediaTape:
         self._edges = [0, *accumulate(source.totals)]
         self._order = lru_cache(maxsize=2)(self._shuffle_blocks)
 
-    def take(self, begin: int, end: int) -> tuple[list[Pick], list[int], int]:
-        """The documents whose middle is in [begin, end), their lengths, and the position at which they start."""
-        picks: list[Pick] = []
+    def take(self, begin: int, end: int) -> tuple[np.ndarray, list[int], int]:
+        """The documents whose middle is in [begin, end), their lengths, and the position at which they start.
+
+        The documents are uint64 [3, documents]: the turn, row and seed of a `Pick`.
+        """
+        picks: list[np.ndarray] = []
         sizes: list[int] = []
         start = None
         while start is None or begin < end:
@@ -71,11 +74,10 @@ class MediaTape:
             first, last = ((edges[:-1] + edges[1:] - 1) // 2).searchsorted([low, high]).tolist()
             start = base + int(edges[first]) if start is None else start
             rows = rows[first:last]
-            seeds = draws(key, _SEEDS + rows).tolist()
-            picks += [Pick(self.source, turn, row, seed) for row, seed in zip(rows.tolist(), seeds, strict=True)]
+            picks.append(np.array([np.full(len(rows), turn), rows, draws(key, _SEEDS + rows)], np.uint64))
             sizes += np.diff(edges[first : last + 1]).tolist()
             begin = base + high
-        return picks, sizes, start
+        return np.hstack(picks), sizes, start
 
     def _around(self, turn: int, key: int, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
         """The documents in the blocks that hold the epoch's positions [low, high), and the n + 1 edges between them."""
@@ -109,7 +111,8 @@ class Packed(NamedTuple):
 
 
 class _Contents(NamedTuple):
-    picks: list[Pick]
+    picks: np.ndarray
+    """uint64 [4, documents]: the class's number, and what its tape gave. A rank makes a `Pick` of only a few."""
     lengths: list[int]
     text_begin: int
     text_length: int
@@ -136,7 +139,9 @@ class Windows:
     def sequence(self, number: int) -> Packed:
         window, place = divmod(number, self.sequences)
         # Neighbours in the packing hold documents of the same sizes, so a step should not get them together.
-        return self._window(window)[spread((place + window) % self.sequences, self.sequences)]
+        picks, sequences = self._window(window)
+        numbers, text = sequences[spread((place + window) % self.sequences, self.sequences)]
+        return Packed([Pick(self._classes[own].tape.source, *rest) for own, *rest in picks.T[numbers].tolist()], text)
 
     def _choose_size(self) -> int:
         """The real positions of a window: all of them, or the most that a few trial windows leave room for."""
@@ -164,31 +169,33 @@ class Windows:
         return size * self._text_share > sum(self._longest) + len(self._longest)
 
     def _contents(self, window: int, size: int) -> _Contents:
-        picks, lengths, media_before = [], [], -self._excess
-        for tape, share, first in self._classes:
+        columns, lengths, media_before = [], [], -self._excess
+        for number, (tape, share, first) in enumerate(self._classes):
             taken, sizes, start = tape.take(*(first + int(edge * size * share) for edge in (window, window + 1)))
-            picks += taken
+            columns.append(np.insert(taken, 0, number, axis=0))
             lengths += sizes
             media_before += start - first
+        picks = np.hstack(columns)
         if self._text_yields(size):
             return _Contents(picks, lengths, window * size - media_before, size - sum(lengths))
         begin, end = (int(edge * size * self._text_share) for edge in (window, window + 1))
         return _Contents(picks, lengths, begin, end - begin)
 
-    def _pack(self, window: int) -> list[Packed]:
+    def _pack(self, window: int) -> tuple[np.ndarray, list[tuple[list[int], list[tuple[int, int]]]]]:
+        """The window's picks, and for each sequence the numbers of its own and its ranges of text."""
         picks, lengths, begin, count = self._contents(window, self._size)
         own = count // self._seq_len // 2 if self._seq_len >= LONG_SEQUENCE else 0
         # The text starts at a whole sequence of its tape, and comes round to what lies before that.
         done, shift, packed = 0, -begin % self._seq_len if own else 0, []
         for numbers in self._place(lengths, own):
-            gap = min(self._seq_len - sum(lengths[number] for number in numbers), count - done)
+            gap = min(self._seq_len - sum(map(lengths.__getitem__, numbers)), count - done)
             ranges = [(begin + low, begin + high) for low, high in _wrap(done + shift, gap, count)]
-            packed.append(Packed([picks[number] for number in numbers], ranges))
+            packed.append((numbers, ranges))
             done += gap
-        if (missing := len(picks) - sum(len(each.picks) for each in packed)) and not self._has_overflowed:
+        if (missing := len(lengths) - sum(len(numbers) for numbers, _ in packed)) and not self._has_overflowed:
             self._has_overflowed = True
-            log.warning(_OVERFLOW, missing, len(picks), self.sequences, self._seq_len)
-        return packed
+            log.warning(_OVERFLOW, missing, len(lengths), self.sequences, self._seq_len)
+        return picks, packed
 
     def _place(self, lengths: Sequence[int], empty: int) -> list[list[int]]:
         """The documents of each sequence: evenly spread, past the first `empty`, or else as tightly as can be."""

@@ -6,6 +6,7 @@ from the part's beginning. `layout.py` puts the parts together.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +56,7 @@ class Seen:
 
     @property
     def length(self) -> int:
-        return int(np.prod(self.count(len(self.features), self.features.shape[1:3])))
+        return prod(self.count(len(self.features), self.features.shape[1:3]))
 
     def fields(self) -> Fields:
         counts = self.count(len(self.features), self.features.shape[1:3])

@@ -90,7 +90,7 @@ def test_an_epoch_has_every_document_once_in_a_new_order_however_it_is_divided()
     for epoch in 0, 1, 10**15:
         edges = [epoch * size + edge for edge in (0, 1, 50, 50, 2000, size)]
         stretches = list(map(tape.take, edges, edges[1:]))
-        orders.append([pick.row for picks, _, _ in stretches for pick in picks])
+        orders.append([row for (_, rows, _), _, _ in stretches for row in rows.tolist()])
         assert sorted(orders[-1]) == list(range(100))
         assert [start - edges[0] for *_, start in stretches[1:]] == list(np.cumsum([sum(s) for _, s, _ in stretches]))[
             :-1
