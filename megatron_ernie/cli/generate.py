@@ -91,7 +91,7 @@ def _texts(prompt: str | None, file: Path | None) -> list[str]:
 
 
 def _read_prompts(file: Path) -> list[str]:
-    from megatron_ernie.data.files import Format, format_of
+    from megatron_ernie.data.formats import Format, format_of
     from megatron_ernie.data.readers import read_records
 
     if format_of(file) is Format.JSON_LINES or file.suffix.lower() in (".json", ".ndjson"):

@@ -17,7 +17,7 @@ import numpy as np
 from megatron_ernie.data import survey
 from megatron_ernie.data.cache import Advance, Job, Manifest, provide, read_manifest
 from megatron_ernie.data.draws import DRAWS, digest, draw, text_draw
-from megatron_ernie.data.files import reading
+from megatron_ernie.data.formats import reading
 from megatron_ernie.data.records import Record, files_behind, read_records
 from megatron_ernie.data.shard import mapped
 from megatron_ernie.media.file import Header, MediaFile

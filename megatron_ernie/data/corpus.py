@@ -13,7 +13,7 @@ from megatron_ernie.data.curation.sources import with_prepared_sources
 from megatron_ernie.data.draws import DRAWS, text_draw
 from megatron_ernie.data.encoded import Encoders, MediaEncoder
 from megatron_ernie.data.entries import Entries
-from megatron_ernie.data.files import Format, format_of
+from megatron_ernie.data.formats import Format, format_of
 from megatron_ernie.data.holdings import Holdings, Indexing, Progress
 from megatron_ernie.data.readers import read_documents
 from megatron_ernie.data.settings import DataSettings
@@ -59,10 +59,6 @@ class Corpus:
     def modalities(self) -> set[Modality]:
         """Those in `data.train`."""
         return self._entries.everything().modalities
-
-    def text_files(self) -> list[Path]:
-        """The files of text in `data.train`, in the order in which a source joins their documents."""
-        return [file.path for file in sorted(self._entries.everything().files, key=lambda file: file.survey.content)]
 
     def media(self, modality: Modality, valid: bool = False) -> list[tuple[MediaFile, Header]]:
         """Each file once, in an order that follows from the content. Prepared folders have no files to give."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from megatron_ernie.data.catalog import Catalog, open_catalogs
 from megatron_ernie.data.draws import DRAWS, digest
-from megatron_ernie.data.files import Format, format_of
+from megatron_ernie.data.formats import Format, format_of
 from megatron_ernie.data.holdings import Found, Holdings, Progress, distinct, find, stage
 from megatron_ernie.data.megatron import MegatronPair
 from megatron_ernie.data.prepared import Prepared

@@ -10,11 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from megatron_ernie.data.folders import group_media
-from megatron_ernie.data.formats import MANIFEST, RECORD_FORMATS, SOURCES, Format, format_of, reading
+from megatron_ernie.data.formats import MANIFEST, SOURCES, Format, format_of, reading
 from megatron_ernie.data.tar import UNPACK
 from megatron_ernie.errors import UserError
-
-__all__ = ["RECORD_FORMATS", "Format", "find_files", "format_of", "list_files", "map_file", "reading", "with_ending"]
 
 log = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from enum import Enum
 from io import TextIOWrapper
 from pathlib import Path
+from typing import Any
 
 from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import modality_of
@@ -67,7 +68,7 @@ def reading(path: Path) -> Iterator[None]:
         raise UserError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
 
 
-def open_text(path: Path) -> TextIOWrapper:
+def open_text(path: Path) -> "TextIOWrapper[Any]":
     """Bytes that are not UTF-8 become surrogates, for the reader to name their line."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")

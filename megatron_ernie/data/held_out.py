@@ -10,7 +10,8 @@ from megatron_ernie.data.curation.sources import source_paths
 from megatron_ernie.data.draws import DRAWS, digest
 from megatron_ernie.data.encoded import MediaEncoder
 from megatron_ernie.data.entries import Entry
-from megatron_ernie.data.files import Format, format_of, map_file
+from megatron_ernie.data.files import map_file
+from megatron_ernie.data.formats import Format, format_of
 from megatron_ernie.data.holdings import Holdings, Indexing, Progress, distinct, find, stage
 from megatron_ernie.data.megatron import MegatronPair
 from megatron_ernie.data.prepared import Prepared, texts_in
@@ -19,7 +20,6 @@ from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.data.shard import Shard
 from megatron_ernie.data.survey import survey_files
 from megatron_ernie.data.tasks import holds_tasks, read_tasks
-from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import MediaFile
 
 if TYPE_CHECKING:
@@ -34,10 +34,8 @@ class HeldOut:
     def __init__(
         self, patterns: Sequence[str], text_key: str, cache_dir: Path | None, progress: Progress | None = None
     ) -> None:
-        if "" in patterns:
-            raise UserError("--data is empty. Give a file, folder, glob or Megatron prefix.")
         self._text_key, cache = text_key, cache_folder(cache_dir)
-        found = [find(pattern, "--data", cache, text_key) for pattern in source_paths(patterns)]
+        found = [find(pattern, "--data", cache, text_key) for pattern in source_paths(patterns, "--data")]
         paths = distinct(each.texts for each in found)
         self.tasks = {path: list(read_tasks(path)) for path in paths if holds_tasks(path, text_key)}
 

@@ -11,7 +11,8 @@ from megatron_ernie.data import builtin
 from megatron_ernie.data.cache import Advance, Job, Manifest, provide, read_manifest
 from megatron_ernie.data.catalog import Catalog
 from megatron_ernie.data.draws import DRAWS, digest
-from megatron_ernie.data.files import RECORD_FORMATS, find_files, format_of
+from megatron_ernie.data.files import find_files
+from megatron_ernie.data.formats import RECORD_FORMATS, format_of
 from megatron_ernie.data.index import Index, Indexer, bundle_files
 from megatron_ernie.data.parts import MediaShard, Tabulator
 from megatron_ernie.data.prepared import Prepared, find_prepared

@@ -46,11 +46,6 @@ class IndexedCorpus:
         """The positions in one epoch of every class, were nothing too long."""
         return sum(each.positions for each in self.mixture(ANY_LENGTH))
 
-    @property
-    def valid_tokens(self) -> int:
-        classes = open_classes(self.valid_selections, Rules(ANY_LENGTH), self.cache)
-        return sum(shard.positions for shard in self.valid) + sum(each.positions for each in classes)
-
     def mixture(self, seq_len: int, weights: Weights | None = None) -> list[Ingredient]:
         """Each class that a stage trains on, with its documents, positions and share."""
         if weights is not None and names_classes(weights, self.settings.train):

@@ -10,7 +10,8 @@ import numpy as np
 from megatron_ernie.data import builtin
 from megatron_ernie.data.cache import cache_folder
 from megatron_ernie.data.curation.sources import source_paths
-from megatron_ernie.data.files import RECORD_FORMATS, Format, format_of, list_files
+from megatron_ernie.data.files import list_files
+from megatron_ernie.data.formats import RECORD_FORMATS, Format, format_of
 from megatron_ernie.data.megatron import MegatronPair
 from megatron_ernie.data.prepared import Prepared, find_prepared
 from megatron_ernie.data.readers import read_documents
@@ -34,8 +35,7 @@ _SIDE = 128
 def inspect_files(pattern: str, text_key: str, complain: Complain) -> Iterator[Finding]:
     """One finding for each usable file that `pattern` names. `complain` hears of every flaw."""
     with _carrying_on(complain):
-        patterns = source_paths([pattern]) if pattern else []
-        if prepared := [folder for each in patterns for folder in find_prepared(each)]:
+        if prepared := [folder for each in source_paths([pattern], "PATH") for folder in find_prepared(each)]:
             for folder in prepared:
                 with _carrying_on(complain):
                     yield {"path": str(folder), "format": "prepared"} | Prepared(folder).count()

@@ -19,8 +19,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
 
 from megatron_ernie.data.cache import Advance, Job, Manifest, provide
 from megatron_ernie.data.draws import DRAWS, digest
-from megatron_ernie.data.files import find_matches, map_file, reading
-from megatron_ernie.data.formats import MANIFEST, PREPARATION, SOURCES
+from megatron_ernie.data.files import find_matches, map_file
+from megatron_ernie.data.formats import MANIFEST, PREPARATION, SOURCES, reading
 from megatron_ernie.data.index import Index, in_batches, load_index
 from megatron_ernie.data.parts import AUDIO, IMAGE, VIDEO, MediaShard
 from megatron_ernie.data.shard import Shard, ShardWriter, documents_of, load_shards, open_shard

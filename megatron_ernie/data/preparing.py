@@ -1,7 +1,7 @@
 """Writes a prepared folder: any number of shards, each alone and by any process, and then the manifest.
 
 The folder gives the very batches that the raw files give if it has the same records, in any order, and the same texts
-in the same order: file by file as `Corpus.text_files` lists them. Where shards begin and end makes no difference.
+in the same order: file by file, by the `content` of their surveys. Where shards begin and end makes no difference.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

@@ -11,7 +11,7 @@ import numpy as np
 
 from megatron_ernie.data.cache import locked, publishing, read_manifest, write_manifest
 from megatron_ernie.data.draws import DRAWS, digest, draws, text_draw
-from megatron_ernie.data.files import Format, format_of, reading
+from megatron_ernie.data.formats import Format, format_of, reading
 from megatron_ernie.data.megatron import MegatronPair
 from megatron_ernie.data.readers import read_documents
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_ernie.data.files import Format, format_of
+from megatron_ernie.data.formats import Format, format_of
 from megatron_ernie.data.readers import read_records, string_in
 from megatron_ernie.errors import UserError
 

@@ -58,7 +58,7 @@ def test_without_weights_each_class_of_a_mixed_folder_counts_by_its_size(mixed):
     sizes = {"media_variants": 1, "prompt_dropout": 0}
     indexed = index_media([mixed, mixed / "pictures"], valid=mixed, **sizes)
     valid = indexed.valid_stream(256, 0)
-    assert indexed.train_tokens == indexed.valid_tokens
+    assert indexed.train_tokens == positions_by_class(valid.documents(range(valid.sequences))).total()
     assert shares(indexed.train_stream(256, 0, seed=0), 1024) == pytest.approx(shares(valid, valid.sequences), rel=0.03)
 
 

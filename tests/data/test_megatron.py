@@ -64,7 +64,7 @@ def test_a_fraction_of_a_pair_is_held_out(build):
     documents = [[n, n + 1000] for n in range(10, 410)]
     indexed = index(build([[document] for document in documents]), valid_fraction=0.25)
     assert sorted(first_epoch(indexed) + validation(indexed)) == steps_of(documents)
-    assert 70 < indexed.valid_tokens / 3 < 130
+    assert 70 < len(validation(indexed)) / 3 < 130
 
 
 @pytest.mark.parametrize("token", [-1, 100])

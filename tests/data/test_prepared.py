@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from megatron_ernie.data.cache import read_manifest, seal
-from megatron_ernie.data.files import RECORD_FORMATS, find_files, format_of
+from megatron_ernie.data.files import find_files
+from megatron_ernie.data.formats import RECORD_FORMATS, format_of
 from megatron_ernie.data.held_out import HeldOut
 from megatron_ernie.data.preparing import estimate_bytes, has_shard, write_manifest, write_shard
 from megatron_ernie.data.readers import read_documents
@@ -27,7 +28,8 @@ SETTINGS = DataSettings(train="unused")
 
 
 def documents_in(path):
-    texts = [text for file in corpus(path).text_files() for text in read_documents(file, "text")]
+    surveyed = sorted(corpus(path)._entries.everything().files, key=lambda file: file.survey.content)
+    texts = [text for file in surveyed for text in read_documents(file.path, "text")]
     files = [file for file in find_files(str(path), "key") if format_of(file) in RECORD_FORMATS]
     return texts + [record for file in files for record in read_records(file)][::-1]
 
@@ -122,7 +124,7 @@ def test_mirroring_must_be_as_prepared_wherever_it_shows(mixed, tmp_path):
     assert_same(*(stream.batch(range(40)) for stream in streams))
     with pytest.raises(UserError, match=r"pictures was prepared with data\.mirror_images=true"):
         index_media(pictures)
-    assert index_media(pictures, media_variants=1).train_tokens and index_media(sounds, valid=pictures).valid_tokens
+    assert index_media(pictures, media_variants=1).train_tokens and index_media(sounds, valid=pictures).valid_selections
 
 
 def test_prepared_data_within_a_folder_is_not_taken_for_loose_files(prepared):

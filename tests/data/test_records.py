@@ -3,7 +3,8 @@ import tarfile
 
 import pytest
 
-from megatron_ernie.data.files import RECORD_FORMATS, Format, find_files, format_of
+from megatron_ernie.data.files import find_files
+from megatron_ernie.data.formats import RECORD_FORMATS, Format, format_of
 from megatron_ernie.data.records import files_behind, read_records
 from megatron_ernie.errors import UserError
 from tests.support.media import cut, write_tar

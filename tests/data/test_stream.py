@@ -128,7 +128,7 @@ def test_epochs_take_turns_over_the_dropout_variants_and_validation_has_none(tmp
         targets = sorted(target for _, target in epochs[-1] if target != FILLER)
         assert targets == sorted(target for _, target in steps_of(TEXTS))
     assert epochs[0] == epochs[3] and len(set(map(tuple, epochs))) == 3
-    assert indexed.valid_tokens == len(steps_of(TEXTS)) < indexed.train_tokens
+    assert len(validation(indexed)) == len(steps_of(TEXTS)) < indexed.train_tokens
 
 
 @pytest.mark.parametrize("seq_len", [1, 16, 100, 6000])

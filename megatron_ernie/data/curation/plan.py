@@ -13,7 +13,8 @@ from megatron_ernie.data.curation.settings import PrepareConfig
 from megatron_ernie.data.curation.sources import source_paths
 from megatron_ernie.data.curation.spans import Span, cut_records, cut_text
 from megatron_ernie.data.draws import digest
-from megatron_ernie.data.files import RECORD_FORMATS, Format, find_files, format_of, reading
+from megatron_ernie.data.files import find_files
+from megatron_ernie.data.formats import RECORD_FORMATS, Format, format_of, reading
 from megatron_ernie.data.holdings import Found, distinct, find
 from megatron_ernie.data.records import files_behind
 from megatron_ernie.data.settings import SourceSettings
@@ -42,7 +43,7 @@ class Inputs:
 
     def __init__(self, config: PrepareConfig) -> None:
         data = config.data
-        found = [_find(source_paths([entry.path])[0], config) for entry in data.train]
+        found = [_find(entry.path, config) for entry in data.train]
         # Each file goes by one name, however many entries lead to it.
         names = {path.resolve(): path for each in reversed(found) for path in (*each.texts, *each.records)}
         found = [Found(*([names[path.resolve()] for path in paths] for paths in each)) for each in found]
@@ -108,7 +109,8 @@ def _find(pattern: str, config: PrepareConfig) -> Found:
     out = config.prepare.out
     if out.resolve().is_relative_to(Path(pattern).expanduser().resolve()):
         raise UserError(f"prepare.out={out} lies in {pattern}, and would be read as data. Choose a folder outside it.")
-    found = find(pattern, "data.train", cache_folder(config.data.cache_dir), config.data.text_key)
+    first, *_ = source_paths([pattern], "data.train")
+    found = find(first, "data.train", cache_folder(config.data.cache_dir), config.data.text_key)
     if ids := [*found.prepared, *(path for path in found.texts if format_of(path) is Format.MEGATRON)]:
         raise UserError(
             f"data.train: {ids[0]} is tokenized already. Train on it as it is, or name the files it came from."

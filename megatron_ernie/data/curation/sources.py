@@ -32,8 +32,10 @@ def with_prepared_sources(settings: DataSettings) -> DataSettings:
     )
 
 
-def source_paths(patterns: Sequence[str]) -> list[str]:
-    """The patterns, with each such result replaced by its folders."""
+def source_paths(patterns: Sequence[str], key: str) -> list[str]:
+    """The patterns, with each such result replaced by its folders. `key` is the option that they came from."""
+    if "" in patterns:
+        raise UserError(f"{key} is empty. Give a file, folder, glob or Megatron prefix.")
     entries = _expand([SourceSettings(path=pattern) for pattern in patterns], False)
     return list(dict.fromkeys(entry.path for entry in entries))
 
