@@ -4,12 +4,14 @@ import pytest
 import torch
 
 from megatron_ernie.errors import UserError
+from megatron_ernie.model.rows import Rows
 from megatron_ernie.model.subnet import Subnet
 from megatron_ernie.training import trainer as trainer_module
 from megatron_ernie.training.elastic import check_elastic, draw_subnet
 from megatron_ernie.training.settings import ElasticSettings
+from tests.support.compiler import compile_launches
 from tests.support.documents import media_batch, media_config
-from tests.support.training import CPU, make_trainer, record_routing, tiny_config
+from tests.support.training import CPU, make_trainer, random_batch, record_routing, tiny_config
 
 ON = ElasticSettings(enabled=True)
 
@@ -46,6 +48,23 @@ def test_what_a_step_leaves_out_does_no_work_and_its_bias_stays(monkeypatch):
         assert (counts.sum(), counts[1::2].sum()) == (2 * batch.real.sum(), 0)
         assert torch.equal(mlp.router.bias[::2], 0.01 * (counts[::2].double().mean() - counts[::2]).sign().float())
         assert not any(each[1::2].any() for each in (mlp.router.bias, mlp.router.weight.grad, mlp.experts.down.grad))
+
+
+def train_experts(steps, enabled):
+    """With 8 experts, every other layer's mask begins at an address that 16 does not divide."""
+    config = tiny_config(train={"precision": "bf16"})
+    trainer, batch = make_trainer(config), random_batch(config, 0)
+    elastic = ElasticSettings(enabled=enabled, width_chance=0.5, sparsity_chance=0.5)
+    for step in range(steps):
+        rows = Rows(batch, config.model, trainer.mesh, draw_subnet(elastic, config.model, 0, step, CPU))
+        for layer in "123":
+            x = torch.zeros(rows.count, config.model.hidden, dtype=torch.bfloat16, requires_grad=True)
+            trainer.model.layers[layer].mlp(x, rows).sum().backward()
+
+
+@pytest.mark.compiles
+def test_no_draw_needs_a_kernel_that_the_whole_model_does_not():
+    assert compile_launches(train_experts, 90, 12, True) == compile_launches(train_experts, 90, 1, False)
 
 
 def test_audio_heads_may_take_half_of_the_layers_at_most():

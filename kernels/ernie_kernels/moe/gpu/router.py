@@ -1,5 +1,6 @@
 """The router's kernels. A program holds all the logits of a few tokens."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -25,11 +26,12 @@ def _pick(values: tl.tensor, chosen: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(chosen, values, 0.0), 1, keep_dims=True)
 
 
-@triton.jit(do_not_specialize=["tokens", "top_k"])
+@triton.jit(do_not_specialize=["expert_mask", "is_masked", "tokens", "top_k"])
 def _route(
     logits: tl.tensor,
     bias: tl.tensor,
     expert_mask: tl.tensor,
+    is_masked: tl.tensor,
     forced_ids: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
@@ -41,8 +43,7 @@ def _route(
 ) -> None:
     token, experts, probabilities = _softmax(logits, tokens, EXPERTS, TOKENS)
     allowed = experts < EXPERTS
-    if expert_mask is not None:
-        allowed &= tl.load(expert_mask + experts, allowed, 0) != 0
+    allowed &= tl.load(expert_mask + experts, allowed & (is_masked != 0), 1) != 0
     scores = probabilities + tl.load(bias + experts, allowed, 0.0)
     scores = tl.where(allowed, tl.where(scores > LOWEST, scores, LOWEST), BARRED)
     # Choice c is kept in column c until the sum is known.
@@ -90,16 +91,18 @@ def _route_backward(
     tl.store(grad_logits + token * EXPERTS + experts, result, (token < tokens) & (experts < EXPERTS))
 
 
-def _launch(kernel: triton.JITFunction, logits: Tensor, *tensors: Tensor | None, top_k: int, floor: float) -> None:
+def _launch(kernel: triton.JITFunction, logits: Tensor, *inputs: Tensor | int | None, top_k: int, floor: float) -> None:
     tokens, experts = logits.shape
     block = max(1, 1024 // triton.next_power_of_2(experts))
-    kernel[(triton.cdiv(tokens, block),)](logits, *tensors, tokens, top_k, floor, experts, block)
+    kernel[(triton.cdiv(tokens, block),)](logits, *inputs, tokens, top_k, floor, experts, block)
 
 
 def route(
     logits: Tensor, bias: Tensor, mask: Tensor | None, forced: Tensor | None, floor: float, ids: Tensor, weights: Tensor
 ) -> None:
-    _launch(_route, logits, bias, mask, forced, ids, weights, top_k=ids.shape[1], floor=floor)
+    # One kernel serves steps with and without a mask. The stand-in is never read.
+    masking = (bias.view(torch.bool), 0) if mask is None else (mask, 1)
+    _launch(_route, logits, bias, *masking, forced, ids, weights, top_k=ids.shape[1], floor=floor)
 
 
 def route_backward(logits: Tensor, ids: Tensor, grad_weights: Tensor, floor: float, grad_logits: Tensor) -> None:
