@@ -118,20 +118,27 @@ def _explain(error: ErrorDetails, kind: type[Settings], path: Path) -> str:
         return message if f"{key}." in message or not key else f"{key}: {message}"
     if error["type"] == "model_type":
         return f"{key} is a section with keys of its own, and cannot be {error['input']!s:.80}."
+    if error["type"] == "tuple_type":
+        return f"{key} is a list, such as [a, b], and cannot be {error['input']!s:.80}."
     return f"{key}={error['input']!s:.80} is not valid: {error['msg'].replace('Input', 'it', 1)}."
 
 
 def _suggestion(location: Sequence[str | int], kind: type[Settings]) -> str:
     prefix, name = "".join(f"{part}." for part in location[:-1] if isinstance(part, str)), str(location[-1])
-    known = list(_keys(kind))
-    siblings = [key for key in known if key.startswith(prefix) and "." not in key.removeprefix(prefix)]
-    elsewhere = sorted((key for key in known if key.rpartition(".")[2] == name), key=lambda key: key.count("."))
-    close = difflib.get_close_matches(name, [key.removeprefix(prefix) for key in siblings], n=1, cutoff=0.7)
-    if prefix + name in known:
+    known, typed = list(_keys(kind)), "".join(f"{part}." for part in location[:-1])
+    inner = [key.removeprefix(prefix) for key in known if key.startswith(prefix)]
+    siblings = [key for key in inner if "." not in key]
+    if name in inner:
         return "In a file, write each section as its own indented block."
-    if guess := [prefix + each for each in close] or elsewhere:
+    close = difflib.get_close_matches(name, siblings, n=1, cutoff=0.7)
+    below, elsewhere = (
+        sorted((key for key in keys if key.rpartition(".")[2] == name), key=lambda key: key.count("."))
+        for keys in (inner, known)
+    )
+    # In an entry of a list, a key that belongs to the whole config is no likely meaning.
+    if guess := [typed + each for each in close + below] or elsewhere * (typed == prefix):
         return f"Did you mean {guess[0]}?"
-    return f"The choices are {', '.join(siblings)}."
+    return f"The choices are {', '.join(typed + each for each in siblings)}."
 
 
 def _keys(annotation: Any) -> Iterator[str]:

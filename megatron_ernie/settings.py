@@ -16,8 +16,7 @@ class Settings(BaseModel):
     @classmethod
     def _read_powers_of_ten(cls, value: Any, info: ValidationInfo) -> Any:
         """Lets a count be written as 250e9."""
-        is_power = isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d\d?", value)
-        return Decimal(value) if is_power and _holds_int(cls.model_fields[str(info.field_name)].annotation) else value
+        return _read_powers(value) if _holds_int(cls.model_fields[str(info.field_name)].annotation) else value
 
     def flat(self) -> dict[str, Any]:
         """Every value, as JSON would hold it, by its dotted key."""
@@ -28,6 +27,12 @@ class Settings(BaseModel):
             else:
                 flat[key] = value
         return flat
+
+
+def _read_powers(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_read_powers(each) for each in value]
+    return Decimal(value) if isinstance(value, str) and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d\d?", value) else value
 
 
 def _holds_int(annotation: Any) -> bool:

@@ -64,7 +64,7 @@ def test_an_override_means_what_was_typed(read, override, key, value):
         ("model.hiden=3", "model.hiden is not a setting. Did you mean model.hidden?"),
         ("modle.hidden=3", "modle is not a setting. Did you mean model?"),
         ("train.lr=3", "train.lr is not a setting. Did you mean optimizer.lr?"),
-        ("data.train=[{path: a, wieght: 2}]", "Did you mean data.train.weight?"),
+        ("data.train=[{path: a, wieght: 2}]", "Did you mean data.train.0.weight?"),
         ("schedule.zzz=1", "The choices are schedule.kind, schedule.warmup_steps"),
         ("model.layers=0", "model.layers=0 is not valid: it should be greater than 0"),
         ("model.layers=true", "model.layers=true is not valid"),
