@@ -38,6 +38,8 @@ class Manifest(BaseModel, frozen=True):
     stream: str
     """Names the order of documents that `position.samples` counts in."""
     seq_len: int
+    earlier_positions: int = 0
+    """Those that the stages before the last step's took from that stream."""
     max_length: int
     """The longest sequences that these weights were ever trained on."""
     frozen: tuple[str, ...] = ()

@@ -49,8 +49,8 @@ def valid_layouts(model: ModelSettings, ranks: int, virtual: set[int]) -> Iterat
                     yield layout
 
 
-def check_layout(layout: ParallelSettings, model: ModelSettings, ranks: int) -> None:
-    """Refuse an impossible layout, and name the nearest ones that work."""
+def check_layout(layout: ParallelSettings, model: ModelSettings, ranks: int, key: str = "parallel") -> None:
+    """Refuse an impossible layout, and name the nearest ones that work. `key` is its place in the config."""
     if (problem := layout_problem(layout, model, ranks)) is None:
         return
 
@@ -69,6 +69,7 @@ def check_layout(layout: ParallelSettings, model: ModelSettings, ranks: int) -> 
     options = [
         " ".join([f"parallel.{axis}={new}" for axis, new in changes(other).items()] + reset) for other in nearest
     ]
-    needed = math.lcm(layout.tp * layout.cp, layout.ep) * layout.pp
+    needed = layout.least_ranks
     relaunch = f" Or start {needed} ranks with torchrun." if layout_problem(layout, model, needed) is None else ""
-    raise UserError(f"{problem}. With {ranks} rank{'s' * (ranks > 1)}, use {', or '.join(options)}.{relaunch}")
+    message = f"{problem}. With {ranks} rank{'s' * (ranks > 1)}, use {', or '.join(options)}.{relaunch}"
+    raise UserError(message.replace("parallel.", f"{key}."))

@@ -1,5 +1,7 @@
 """How a job is spread over its ranks."""
 
+import math
+
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from megatron_ernie.settings import Settings
@@ -24,6 +26,11 @@ class ParallelSettings(Settings):
     """Ranks that share fast links. A token crosses to each such node once. By default, torchrun's ranks per node."""
     timeout_minutes: PositiveFloat = 20
     """How long a collective of a training step may wait for the other ranks."""
+
+    @property
+    def least_ranks(self) -> int:
+        """The layout runs on any multiple of it."""
+        return math.lcm(self.tp * self.cp, self.ep) * self.pp
 
     def layers_by_stage(self, layers: int) -> list[range]:
         """The layers of each stage. Stage s runs on pipeline rank s % pp."""

@@ -54,6 +54,7 @@ class Launch:
         self._describe(mesh)
         with self.world.together():
             origin.fill_trainer(trainer, self.checkpoint, self.source)
+        trainer.balance.running = dict(self.start.running_losses)
         trainer.publish()
         return trainer
 
@@ -64,7 +65,8 @@ class Launch:
             position=position,
             model=self.config.model,
             vocab_size=self.vocab_size,
-            stream=self._stream_name(stage),
+            stream=self._stream_name,
+            earlier_positions=self.recipe.positions_before(stage),
             seq_len=stage.seq_len,
             max_length=max(*lengths, self.source.max_length if self.source else 0),
             frozen=self.config.train.freeze,
@@ -79,7 +81,9 @@ class Launch:
         self.layout, self.stages = stage.parallel, self.recipe.stages[stage.number :]
 
     def _check_machine(self) -> None:
-        check_layout(self.layout, self.config.model, self.world.size)
+        for stage in self.stages:
+            ranks = self.world.size if stage.parallel == self.layout else stage.parallel.least_ranks
+            check_layout(stage.parallel, self.config.model, ranks, self.recipe.layout_key(stage))
         self.device = choose_device(self.config.run.device)
         self.precision = choose_precision(self.config.train.precision, self.device)
         self._check_memory(vocab_size=0)
@@ -122,8 +126,7 @@ class Launch:
         contents = {"the content of data.train": data.fingerprint, "the content of data.valid": data.valid_fingerprint}
         world.agree(contents, "Give all nodes the same files.")
         with world.together():
-            stage = self.stages[0]
-            self.start = origin.starting_position(self.checkpoint, self.source, self._stream_name(stage), stage.seq_len)
+            self.start = origin.starting_position(self.checkpoint, self.source, self._stream_name, self.recipe)
             if world.leads:
                 self.folder.check_data(data.fingerprint)
         world.agree({"the newest checkpoint's step": self.steps.start - 1}, "run.dir must be on shared storage.")
@@ -141,13 +144,16 @@ class Launch:
         config, stages = self.config, self.recipe.stages
         earlier = [(each.positions, each.mixture) for each in stages[: stage.number]]
         longest = max(each.seq_len for each in stages)
-        return self.data.train_stream(
-            stage.seq_len, config.model.mtp_depth, config.run.seed, stage.mixture, earlier, longest
-        )
+        try:
+            return self.data.train_stream(
+                stage.seq_len, config.model.mtp_depth, config.run.seed, stage.mixture, earlier, longest
+            )
+        except UserError as error:
+            raise UserError(f"stages.{stage.number}: " * bool(config.stages) + str(error)) from error
 
-    def _stream_name(self, stage: Stage) -> str:
-        """Samples count from 0 in each stage."""
-        return f"{self.data.fingerprint}-{self.config.run.seed}" + (f"-{stage.number}" if stage.number else "")
+    @property
+    def _stream_name(self) -> str:
+        return f"{self.data.fingerprint}-{self.config.run.seed}"
 
     def _describe(self, mesh: Mesh) -> None:
         model, say = self.config.model, self.display.say

@@ -61,7 +61,7 @@ def adopt_tokenizers(config: Config, tokenizers: Tokenizers, checkpoint: Path | 
             f"the checkpoint {checkpoint} has no weights for {kind}. To add them, name it in model.init_from, "
             "with a new run.dir and without run.resume_from."
         )
-    return config.model_copy(update={"model": config.model.model_copy(update=shapes)})
+    return config.model_copy(update={"model": config.model.model_copy(update={"vision": None, "audio": None} | shapes)})
 
 
 def check_fork(config: Config, checkpoint: Path) -> None:
@@ -79,13 +79,16 @@ def check_fork(config: Config, checkpoint: Path) -> None:
         )
 
 
-def starting_position(checkpoint: Path | None, source: StoredModel | None, stream: str, seq_len: int) -> Position:
-    """A fork goes on as far into the data as its parent came, if it is the same data, and otherwise from its start."""
+def starting_position(checkpoint: Path | None, source: StoredModel | None, stream: str, recipe: Recipe) -> Position:
+    """A fork goes on as far into the data as its parent came, whatever their stages. Other data begins afresh."""
     if checkpoint is None:
         return Position(vision_level=source.vision_level if source else 0)
     manifest = Manifest.read(checkpoint)
-    samples = -(-manifest.position.samples * manifest.seq_len // seq_len) if manifest.stream == stream else 0
-    return manifest.position.model_copy(update={"samples": samples})
+    position, stage = manifest.position, recipe.stage_at(manifest.position.step + 1)
+    if manifest.stream != stream:
+        return position.model_copy(update={"samples": 0, "running_losses": {}})
+    taken = manifest.earlier_positions + position.samples * manifest.seq_len - recipe.positions_before(stage)
+    return position.model_copy(update={"samples": max(0, -(-taken // stage.seq_len))})
 
 
 def fill_trainer(trainer: Trainer, checkpoint: Path | None, source: StoredModel | None) -> None:
@@ -94,7 +97,6 @@ def fill_trainer(trainer: Trainer, checkpoint: Path | None, source: StoredModel 
         # A weight that was frozen has no moments, and starts with none.
         manifest = Manifest.read(checkpoint)
         read_boxes(checkpoint, trainer.state(True, lambda name: first_match(name, manifest.frozen) is None))
-        trainer.balance.running = dict(manifest.position.running_losses)
     elif source:
         weights = trainer.weights(with_copies=True)
         source.read([box for box in weights if box.name in source.shapes])

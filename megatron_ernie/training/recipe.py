@@ -58,11 +58,19 @@ class Recipe:
             schedule = given.schedule or (None if number else config.schedule)
             self.stages.append(Stage(number, range(first, first + steps), **values, ramp=ramp, schedule=schedule))
             first += steps
-        self.total_steps, self._train = first - 1, train
+        self.total_steps, self._train, self._given = first - 1, train, config.stages
 
     def stage_at(self, step: int) -> Stage:
         """Past the end, the last."""
         return next((stage for stage in self.stages if step in stage.steps), self.stages[-1])
+
+    def positions_before(self, stage: Stage) -> int:
+        return sum(each.positions for each in self.stages[: stage.number])
+
+    def layout_key(self, stage: Stage) -> str:
+        """The section of the config that gives `stage` its layout."""
+        numbers = [number for number, given in enumerate(self._given[: stage.number + 1]) if given.parallel]
+        return f"stages.{numbers[-1]}.parallel" if numbers else "parallel"
 
     def last_step(self, first: int) -> int:
         """Where a launch that begins with step `first` ends: at `train.stop_at`, or before another layout."""

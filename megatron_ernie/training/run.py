@@ -83,7 +83,8 @@ class Run:
         display.say(f"Saved step {self.position.step} in {self.launch.folder.checkpoints}")
         if (stage := self.recipe.stage_at(self.steps.stop)).parallel != self.launch.layout:
             display.say(
-                f"stages.{stage.number} has another layout. Start the same command again, on ranks that fit it."
+                f"stages.{stage.number} has another layout. Start the same command again, on a number of ranks that "
+                f"{stage.parallel.least_ranks} divides."
             )
 
     def _orders(self) -> Iterator[Order]:

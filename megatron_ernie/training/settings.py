@@ -162,8 +162,10 @@ class StageSettings(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.steps is None) == (self.tokens is None):
+        if not (self.steps or self.tokens):
             raise ValueError("a stage needs a length. Set either its steps or its tokens.")
+        if self.steps and self.tokens:
+            raise ValueError("its steps and its tokens are both set. Remove one, or override it with null.")
         return self
 
 
@@ -255,8 +257,14 @@ class Config(Sections):
             if stage:
                 seq_len = stage.seq_len or seq_len
                 sequences = stage.micro_batch or sequences[0], stage.global_batch or sequences[1]
+            section = f"stages.{number}" if stage else "train"
+            owner, ramp = (section, stage.ramp) if stage and (stage.ramp or number) else ("train", train.ramp)
+            if ramp and ramp[0] > sequences[1]:
+                raise ValueError(
+                    f"{owner}.ramp={list(ramp)} begins above {section}.global_batch={sequences[1]}, to which it should "
+                    "grow. A ramp is [sequences, steps]."
+                )
             if seq_len * min(sequences) > MAX_MICRO_BATCH_TOKENS:
-                section = f"stages.{number}" if stage else "train"
                 raise ValueError(
                     f"{section}.seq_len={seq_len} x {section}.micro_batch={sequences[0]} is more than the limit of "
                     f"{MAX_MICRO_BATCH_TOKENS:,} tokens in a pass. Lower one of them."
