@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import accumulate, count
+from typing import Any
 
 from megatron_ernie.parallel.settings import ParallelSettings
 from megatron_ernie.training.schedule import rate_factor
@@ -46,7 +47,7 @@ class Recipe:
 
     def __init__(self, config: Sections) -> None:
         train, self.stages = config.train, list[Stage]()
-        carried = {"lr": config.optimizer.lr, "parallel": config.parallel}
+        carried: dict[str, Any] = {"lr": config.optimizer.lr, "parallel": config.parallel}
         values = {name: carried[name] if name in carried else getattr(train, name) for name in CARRIED}
         first, whole = 1, StageSettings.model_construct(steps=train.steps, tokens=train.tokens)
         for number, given in enumerate(config.stages or [whole]):
