@@ -69,7 +69,8 @@ def fit(
     learners = {"loss": Learner(network.to(job.device), settings.lr, job.ranks)}
     if discriminator is not None:
         learners["discriminator"] = Learner(discriminator.to(job.device), discriminator_lr or settings.lr, job.ranks)
-    checkpoint = Checkpoint(folder / "checkpoint.safetensors", learners, _facts(job, settings, train, facts or {}))
+    decisive = _facts(job, settings, train, facts or {})
+    checkpoint = Checkpoint(folder / "checkpoint.safetensors", learners, decisive, job.advice)
     with _explained(job), ExitStack() as resources:
         with world.together():
             if world.leads:
@@ -130,7 +131,8 @@ def _facts(job: Job, settings: FitSettings, train: Pool[Any], others: Mapping[st
     with job.world.together():
         if not len(train):
             raise UserError(f"data.train holds no files of the kind that {job.folder} is to train on. Add some.")
-        facts |= {"run.seed": job.seed, "training data": train.fingerprint(), **others}
+        # The first that differs is reported, and some settings follow from the data.
+        facts = {"training data": train.fingerprint(), **facts, "run.seed": job.seed, **others}
     job.world.agree(settings.flat() | facts, "Start all nodes with the same config and files.")
     return facts
 
@@ -166,7 +168,7 @@ def _descend(step: Step[Data], losses: Measure[Data], learners: dict[str, Learne
         if not math.isfinite(metrics[name]):
             raise UserError(
                 f"the training in {job.folder} diverged at step {step.number}: {name} is {metrics[name]}. "
-                "That step is not saved. Try a lower lr in another run.dir."
+                "That step is not saved. Delete that folder, and try a lower lr."
             )
     return {"step": step.number, **metrics, "lr": settings.lr * factor}
 

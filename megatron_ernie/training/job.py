@@ -31,6 +31,8 @@ class Job:
     """Anything but "fp32" trains under bf16 autocast."""
     seed: int = 0
     display: Display = field(default_factory=lambda: Display(silent=True))
+    advice: str = ""
+    """What else a user can do when the folder holds a training with other settings or data."""
 
     @cached_property
     def ranks(self) -> Group:

@@ -112,7 +112,7 @@ class Launch:
             _check_audio_levels(self.config, provision.audio_levels())
         self.tokenizers = provision.everything()
         with self.world.together():
-            self.config = origin.adopt_tokenizers(self.config, self.tokenizers, self.checkpoint)
+            self.config = origin.adopt_tokenizers(self.config, self.tokenizers)
             self.vocab_size = (self.source or self.tokenizers.text).vocab_size
             self._check_memory(self.vocab_size)
 

@@ -63,8 +63,8 @@ class Learner:
 class Checkpoint:
     """One safetensors file, replaced whole. JSON in its header holds the step, and the `facts` that decided it."""
 
-    def __init__(self, path: Path, learners: Mapping[str, Learner], facts: Mapping[str, Any]) -> None:
-        self.path, self.facts = path, facts
+    def __init__(self, path: Path, learners: Mapping[str, Learner], facts: Mapping[str, Any], advice: str) -> None:
+        self.path, self.facts, self.advice = path, facts, advice
         self.tensors = {
             f"{role}.{name}": tensor for role, learner in learners.items() for name, tensor in learner.state().items()
         }
@@ -98,6 +98,6 @@ class Checkpoint:
             if before != (now := self.facts.get(key)):
                 change = f"other {key}" if " " in key else f"{key}={before}, not {now}"
                 raise UserError(
-                    f"{self.path.parent} holds a training with {change}. "
-                    f"Choose another run.dir, or delete {self.path.parent.parent} to train anew."
+                    f"{self.path.parent} holds a training with {change}, and it can be neither changed nor extended. "
+                    f"Go back to that, or delete {self.path.parent.parent} to train anew. {self.advice}".rstrip()
                 )

@@ -52,15 +52,9 @@ def adopt_architecture(config: Config, source: StoredModel | None) -> Config:
     return config.model_copy(update={"model": ModelSection(**(stored | given))})
 
 
-def adopt_tokenizers(config: Config, tokenizers: Tokenizers, checkpoint: Path | None) -> Config:
+def adopt_tokenizers(config: Config, tokenizers: Tokenizers) -> Config:
     """The config with the model's inputs and heads for these tokenizers."""
     shapes = {kind: tokenizer.shape for kind, tokenizer in tokenizers.media().items()}
-    stored = Manifest.read(checkpoint).model if checkpoint else None
-    if kind := next((kind for kind in shapes if stored and getattr(stored, kind) is None), None):
-        raise UserError(
-            f"the checkpoint {checkpoint} has no weights for {kind}. To add them, name it in model.init_from, "
-            "with a new run.dir and without run.resume_from."
-        )
     return config.model_copy(update={"model": config.model.model_copy(update={"vision": None, "audio": None} | shapes)})
 
 

@@ -12,7 +12,7 @@ from megatron_ernie.parallel.world import join_world
 from megatron_ernie.tokenizers.bundle import MediaKind
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
 from megatron_ernie.training import origin, refiner
-from megatron_ernie.training.folder import RunFolder
+from megatron_ernie.training.folder import RunFolder, hold
 from megatron_ernie.training.job import Job
 from megatron_ernie.training.progress import Display
 from megatron_ernie.training.provision import Provision
@@ -33,11 +33,12 @@ def train_tokenizer(config: Sections, kind: Literal["text"] | MediaKind) -> None
 
 def train_refiner(config: Sections) -> None:
     """It learns to undo the run's vision tokenizer, which is trained first if need be."""
-    with _provision(config) as provision:
+    with _provision(config, beside_run=True) as provision:
         job, folder = provision.job, provision.folder
         _require_media(provision, "vision", "the refiner")
         provision.media("vision")
         with job.world.together():
+            provision.find("vision")  # Refuses a named one that is not the run's.
             tokenizer = VisionTokenizer.load(folder.tokenizer("vision"), job.device)
         items = provision.items("vision"), provision.items("vision", valid=True)
         job = replace(job, folder=folder.fitting("refiner"))
@@ -56,7 +57,8 @@ def _require_media(provision: Provision, kind: MediaKind, learner: str) -> None:
 
 
 @contextmanager
-def _provision(config: Sections) -> Iterator[Provision]:
+def _provision(config: Sections, beside_run: bool = False) -> Iterator[Provision]:
+    """What trains `beside_run` need not repeat the settings of a run that has a checkpoint."""
     with join_world() as world, Display(silent=not world.leads) as display, ExitStack() as resources:
         folder = RunFolder(config.run.dir)
         with world.together():
@@ -64,7 +66,7 @@ def _provision(config: Sections) -> Iterator[Provision]:
             device = choose_device(config.run.device)
             precision = choose_precision(config.train.precision, device)
             if world.leads:
-                resources.enter_context(folder.claim(config))
+                resources.enter_context(hold(folder.path) if beside_run and folder.saved_step else folder.claim(config))
             corpus.survey(display.working)
         job = Job(folder.path, world, device, precision, config.run.seed, display)
         yield Provision(config, folder, corpus, source, job)

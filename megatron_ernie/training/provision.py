@@ -11,9 +11,11 @@ from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import MediaFile
 from megatron_ernie.media.probe import Header
 from megatron_ernie.sequence.shapes import Modality
+from megatron_ernie.tokenizers.audio.codec import AudioCodec
 from megatron_ernie.tokenizers.bundle import MEDIA_TOKENIZERS, MediaKind, MediaTokenizer, Tokenizers, open_tokenizers
 from megatron_ernie.tokenizers.settings import TextTokenizerSettings
 from megatron_ernie.tokenizers.text import TextTokenizer, load_text_tokenizer, train_text_tokenizer
+from megatron_ernie.training import origin
 from megatron_ernie.training.audio import train_audio
 from megatron_ernie.training.folder import RunFolder
 from megatron_ernie.training.job import Job
@@ -54,19 +56,34 @@ class Provision:
     def media(self, kind: MediaKind) -> None:
         world, tokenizer = self.job.world, None
         with world.together():
-            settled = world.leads and self._is_settled(kind)
+            settled, needed = world.leads and self._is_settled(kind), self.has_data_for(kind)
             if world.leads and not settled:
-                tokenizer = self._find(kind)
-            needed = self.has_data_for(kind)
+                tokenizer = self.find(kind)
+                if tokenizer or needed:
+                    self._check_has_weights(kind)
+                else:
+                    self._check_nothing_is_lost(kind)
         if world.share(needed and not settled and tokenizer is None):
             tokenizer = self._train(kind)
         with world.together():
             if world.leads and not settled:
                 self._keep(kind, tokenizer)
 
+    def find(self, kind: MediaKind) -> MediaTokenizer | None:
+        """One that needs no training."""
+        path, source = getattr(self.config.tokenizers, kind).path, self.source
+        inherited = source.tokenizers.media().get(kind) if source else None
+        named = MEDIA_TOKENIZERS[kind].load(Path(path).expanduser()) if path else None
+        if source and inherited and named and named.fingerprint() != inherited.fingerprint():
+            raise UserError(f"tokenizers.{kind}={path} is not the tokenizer of {source.folder}. Remove the key.")
+        if not (inherited or named) and (prepared := self.corpus.prepared_tokenizer(kind)):
+            return MEDIA_TOKENIZERS[kind].load(prepared)
+        return inherited or named
+
     def audio_levels(self) -> int:
         """Those of the codec that the run will have, known before any is trained. 0 if it will have none."""
-        if codec := self._find("audio"):
+        codec = AudioCodec.load(self.folder.tokenizer("audio")) if self._is_settled("audio") else self.find("audio")
+        if codec:
             return codec.shape.levels
         return self.config.tokenizers.audio.levels * self.has_data_for("audio")
 
@@ -79,6 +96,25 @@ class Provision:
     def _is_settled(self, kind: str) -> bool:
         """Once a run has taken a step, its tokenizers never change."""
         return self.folder.started and self.folder.tokenizer(kind).is_dir()
+
+    def _check_has_weights(self, kind: MediaKind) -> None:
+        checkpoint = origin.find_checkpoint(self.config, self.folder)
+        if checkpoint and self.source and kind not in self.source.tokenizers.media():
+            raise UserError(
+                f"the checkpoint {checkpoint} has no weights for {kind}. To add them, name it in model.init_from, "
+                "with a new run.dir and without run.resume_from."
+            )
+
+    def _check_nothing_is_lost(self, kind: MediaKind) -> None:
+        """A run keeps no tokenizer that it has no use for."""
+        if self._was_trained_here(kind):
+            raise UserError(
+                f"{self.folder.tokenizer(kind)} was trained here, and data.train has nothing for it. "
+                "Choose another run.dir, or move that folder away."
+            )
+
+    def _was_trained_here(self, kind: MediaKind) -> bool:
+        return self.folder.tokenizer(kind).is_dir() and self.folder.fitting(kind).is_dir()
 
     def _keep(self, kind: str, tokenizer: TextTokenizer | MediaTokenizer | None) -> None:
         """In place of what a launch left that ended before its first step."""
@@ -96,20 +132,14 @@ class Provision:
             raise UserError(f"{ids} holds token ids. Name the tokenizer that made them in tokenizers.text.")
         texts = list(self.corpus.sample_texts(settings.sample_characters, self.config.run.seed, report))
         report("Training the tokenizer", 0)
+        if not texts and any(map(self.has_data_for, MODALITIES)):
+            texts = [" "]  # Media without captions need only the start token. This gives a tokenizer of bytes.
         return train_text_tokenizer(texts, settings)
 
-    def _find(self, kind: MediaKind) -> MediaTokenizer | None:
-        path, source = getattr(self.config.tokenizers, kind).path, self.source
-        inherited = source.tokenizers.media().get(kind) if source else None
-        named = MEDIA_TOKENIZERS[kind].load(Path(path).expanduser()) if path else None
-        if source and inherited and named and named.fingerprint() != inherited.fingerprint():
-            raise UserError(f"tokenizers.{kind}={path} is not the tokenizer of {source.folder}. Remove the key.")
-        if not (inherited or named) and (prepared := self.corpus.prepared_tokenizer(kind)):
-            return MEDIA_TOKENIZERS[kind].load(prepared)
-        return inherited or named
-
     def _train(self, kind: MediaKind) -> MediaTokenizer:
-        tokenizers, job = self.config.tokenizers, replace(self.job, folder=self.folder.fitting(kind))
+        as_it_is = f"To use the finished one as it is, set tokenizers.{kind}={self.folder.tokenizer(kind)}."
+        advice = as_it_is if self._was_trained_here(kind) else "Or choose another run.dir."
+        tokenizers, job = self.config.tokenizers, replace(self.job, folder=self.folder.fitting(kind), advice=advice)
         train, valid = self.items(kind), self.items(kind, valid=True)
         if kind == "vision":
             return train_vision(tokenizers.vision, train, valid, job)

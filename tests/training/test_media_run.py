@@ -4,6 +4,7 @@ import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,6 +15,7 @@ from megatron_ernie.checkpoint.stored import open_model
 from megatron_ernie.config import read_config
 from megatron_ernie.errors import UserError
 from megatron_ernie.inference.runner import whole_logits
+from megatron_ernie.media.write import save_image
 from megatron_ernie.model.refiner import Refiner
 from megatron_ernie.model.rows import Rows
 from megatron_ernie.parallel.world import World
@@ -24,6 +26,7 @@ from megatron_ernie.training.launch import Launch
 from megatron_ernie.training.progress import Display
 from megatron_ernie.training.settings import Sections
 from megatron_ernie.training.trainer import Trainer
+from tests.support.media_model import random_tokenizers
 from tests.support.service import Replica
 from tests.support.training import assert_close_runs, assert_same_run, read_metrics, train_on_ranks
 
@@ -133,3 +136,43 @@ def test_losing_replicas_changes_no_loss_and_losing_all_leaves_a_run_to_resume(j
         job.train(*common, *NAMED, f"services={{vision: {[each.address for each in replicas]}, patience: 1}}")
     assert 7 <= len(read_metrics(Path("run"))) < 14
     assert_same_run(job.train(*common, *NAMED), local)
+
+
+def test_a_tokenizer_that_a_run_has_no_weights_for_is_refused_before_it_trains(job):
+    text = "data.train=corpus.jsonl", "train.mixture={text: 1}"
+    job.train(*text, "train.steps=1")
+    with pytest.raises(UserError, match="no weights for vision"):
+        parts.train_tokenizer(job.config(*text, "data.train=images.tar"), "vision")
+    assert not Path("run/fitting").exists()
+    assert len(read_metrics(job.train(*text, "train.steps=2"))) == 2
+
+
+def test_a_trained_tokenizer_is_not_lost_to_other_data_and_the_advice_leads_on(job):
+    parts.train_tokenizer(job.config(), "vision")
+    trained = VisionTokenizer.load(Path("run/tokenizers/vision")).fingerprint()
+    with pytest.raises(UserError, match="was trained here"):
+        job.train("data.train=corpus.jsonl")
+    other = "data.train=images.tar", "train.mixture=null", "train.steps=1"
+    with pytest.raises(UserError, match=r"other training data.*set tokenizers\.vision=run/tokenizers/vision"):
+        job.train(*other)
+    assert (
+        open_model(job.train(*other, "tokenizers.vision=run/tokenizers/vision")).tokenizers.vision.fingerprint()
+        == trained
+    )
+
+
+def test_a_run_needs_its_named_tokenizers_no_longer_and_its_refiner_not_its_overrides(job):
+    random_tokenizers().save(Path("first/tokenizers"))
+    common = *NAMED, "train.seq_len=160"
+    job.train(*common, "train.steps=1")
+    parts.train_refiner(job.config("refiner={steps: 1, widths: [8], blocks: 1}"))
+    assert Refiner.is_in(Path("run/refiner"))
+    shutil.rmtree("first")
+    assert len(read_metrics(job.train(*common, "train.steps=2"))) == 2
+
+
+def test_pictures_without_any_caption_train(job):
+    for number in range(4):
+        save_image(f"bare/{number}.png", np.full((8, 8, 3), 60 * number, np.uint8))
+    run = job.train("data.train=bare", "data.valid_fraction=0", "train.mixture=null", "train.steps=1")
+    assert "loss/image" in read_metrics(run)[0]
