@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
@@ -22,6 +22,7 @@ Data = TypeVar("Data", bound=np.ndarray | tuple[np.ndarray, ...])
 
 BATCHES_AHEAD = 2
 DAMAGED_IN_A_ROW = 16
+"""So many places of one file may fail before the rest are passed over, and so many files before the search ends."""
 FINGERPRINTED_FILES, FINGERPRINTED_BYTES = 4096, 2**16
 
 
@@ -52,7 +53,7 @@ class Pool(Generic[Data]):
         # Nothing is evicted: an epoch touches every file once, so the newest entry is the last to be needed again.
         self._cache: dict[tuple[int, int], Data] = {}
         self._room, self._lock = cache_bytes, threading.Lock()
-        self._damaged: set[int] = set()
+        self._damaged: set[MediaFile] = set()
 
     def __len__(self) -> int:
         """The samples of one epoch."""
@@ -102,16 +103,22 @@ class Pool(Generic[Data]):
         return shuffled(place, len(self), draw(self.seed, "pool", epoch)), epoch % max(self.variants, 1)
 
     def _load(self, first: int, variant: int) -> Data:
-        for index in (each % len(self) for each in range(first, first + DAMAGED_IN_A_ROW)):
+        failures = Counter[MediaFile]()  # A long recording has many places in a row.
+        for index in (each % len(self) for each in range(first, first + len(self))):
+            if failures[file := self.files[index][0]] == DAMAGED_IN_A_ROW:
+                continue
             try:
                 return self._decoded(index, variant)
             except UserError as error:
                 failure = error
+                failures[file] += 1
                 with self._lock:
-                    if index not in self._damaged:
-                        self._damaged.add(index)
+                    if file not in self._damaged:
+                        self._damaged.add(file)
                         log.warning("%s Another file takes its place.", error)
-        raise UserError(f"{failure} The files before it cannot be read either.") from failure
+            if len(failures) == DAMAGED_IN_A_ROW:
+                break
+        raise UserError(f"{failure} No other file that was tried can be read either.") from failure
 
     def _decoded(self, index: int, variant: int) -> Data:
         if (data := self._cache.get((index, variant))) is None:

@@ -52,6 +52,11 @@ def test_damaged_file_is_named_once_and_replaced(caplog):
         Pool(FILES, Decoder(range(10)))[0]
 
 
+def test_damaged_file_with_many_places_is_named_once_and_replaced(caplog):
+    assert set(epochs(Pool([FILES[0], *[FILES[1]] * 40], Decoder({1})), 1)[0, :, 0]) == {0}
+    assert len(caplog.messages) == 1
+
+
 def test_fingerprint_follows_content_and_not_place(tmp_path):
     for name, content in {"a": b"one", "b": b"two", "archive": b"..one.."}.items():
         (tmp_path / name).write_bytes(content)
