@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from contextlib import redirect_stdout
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -22,10 +23,17 @@ Limit = Annotated[int | None, typer.Option(min=1, help="The most sequences, tran
 Stop = Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Ends the response to a task. May repeat.")]
 
 
+class Direction(StrEnum):
+    BOTH = "both"
+    READ = "read"
+    GENERATE = "generate"
+
+
 def evaluate(
     model: ModelPath,
     data: Data,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    direction: Annotated[Direction, typer.Option(help="Score media as read, as generated, or both.")] = Direction.BOTH,
     seq_len: SeqLen = None,
     limit: Limit = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The longest response or transcript.")] = 256,
@@ -49,7 +57,7 @@ def evaluate(
 
     results: dict[str, float] = {}
     with redirect_stdout(sys.stderr), Display(silent=os.environ.get("RANK", "0") != "0") as display:
-        held_out = HeldOut(data, text_key, cache_dir, display.working)
+        held_out = HeldOut(data, text_key, cache_dir, display.working, direction.value)
         from megatron_ernie.analysis.evaluation import measure_accuracy, measure_loss, measure_wer, task_requests
         from megatron_ernie.inference.model import load
 
@@ -61,7 +69,7 @@ def evaluate(
         requests = task_requests(loaded, tasks, max_tokens, stop or ())
         if held_out.modalities:
             results |= measure_loss(loaded, held_out, seq_len, limit, display.working)
-        if transcripts := held_out.transcripts()[:limit]:
+        if direction != Direction.GENERATE and (transcripts := held_out.transcripts()[:limit]):
             results |= measure_wer(loaded, transcripts, max_tokens, display.working)
         if tasks:
             results |= measure_accuracy(loaded, tasks, requests, display.working)

@@ -16,7 +16,7 @@ from megatron_ernie.data.holdings import Holdings, Indexing, Progress, distinct,
 from megatron_ernie.data.megatron import MegatronPair
 from megatron_ernie.data.prepared import Prepared, texts_in
 from megatron_ernie.data.readers import read_documents
-from megatron_ernie.data.settings import DataSettings
+from megatron_ernie.data.settings import DataSettings, Direction
 from megatron_ernie.data.shard import Shard
 from megatron_ernie.data.survey import survey_files
 from megatron_ernie.data.tasks import holds_tasks, read_tasks
@@ -32,9 +32,14 @@ class HeldOut:
     """Making it reads every file, so that a flaw is reported before any model is loaded."""
 
     def __init__(
-        self, patterns: Sequence[str], text_key: str, cache_dir: Path | None, progress: Progress | None = None
+        self,
+        patterns: Sequence[str],
+        text_key: str,
+        cache_dir: Path | None,
+        progress: Progress | None = None,
+        direction: Direction = "both",
     ) -> None:
-        self._text_key, cache = text_key, cache_folder(cache_dir)
+        self._text_key, self._direction, cache = text_key, direction, cache_folder(cache_dir)
         found = [find(pattern, "--data", cache, text_key) for pattern in source_paths(patterns, "--data")]
         paths = distinct(each.texts for each in found)
         self.tasks = {path: list(read_tasks(path)) for path in paths if holds_tasks(path, text_key)}
@@ -58,7 +63,7 @@ class HeldOut:
         """What a run validates on when it names the same files in `data.valid`. Tasks are no part of it."""
         from megatron_ernie.data.assemble import assemble
 
-        entry = Entry(0, "--data", None, None, "both", self._held)
+        entry = Entry(0, "--data", None, None, self._direction, self._held)
         indexed = assemble(lambda _: [], [entry], 0, self._indexing, MediaEncoder(tokenizers), frame_window)
         return indexed.valid_stream(seq_len, 0)
 

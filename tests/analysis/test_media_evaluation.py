@@ -54,6 +54,14 @@ def test_each_modalitys_loss_is_the_runs_own(folder, measure):
     assert results["loss"] == pytest.approx(sum(expected.values()))
 
 
+def test_a_direction_is_scored_alone(measure):
+    both, read, generate = measure(), measure("--direction=read"), measure("--direction=generate")
+    assert list(read) == ["loss", "loss/text", "tokens", "wer", "words"] and "wer" not in generate
+    assert read["loss/text"] == pytest.approx(both["loss/text"], rel=1e-5)
+    assert generate["loss/audio"] == pytest.approx(both["loss/audio"], rel=1e-5)
+    assert generate["loss/text"] != pytest.approx(both["loss/text"], rel=1e-5)
+
+
 def test_word_errors_are_pooled_and_a_sound_that_is_too_long_is_counted_apart(folder, measure, tmp_path, monkeypatch):
     data = shutil.copytree(folder / "data", tmp_path / "data")
     save_sound(data / "long.wav", np.zeros(13 * 16_000))
