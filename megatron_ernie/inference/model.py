@@ -119,10 +119,6 @@ class Model:
         with self.mesh.world.together():  # A file may be missing on only one machine.
             for place, request in enumerate(requests, 1):
                 try:
-                    if not isinstance(request, Request):
-                        raise UserError(
-                            f"a {type(request).__name__} is no request. Give megatron_ernie.Request(prompt)."
-                        )
                     numbers.append(engine.add(request, reader))
                 except UserError as error:
                     raise UserError(f"in request {place}, {error}" if len(requests) > 1 else str(error)) from None

@@ -77,9 +77,10 @@ class Reader:
             return Heard(codec.encode([read_sound(file, header)])[0]), ()
         assert vision
         shape = vision.shape
-        (encoded,) = vision.encode([pixels_for(file, header, shape)])
-        note = f"Only the first {shape.frames / shape.fps:.2f} of {header.seconds:,.2f} seconds of {file} were read."
-        is_cut = round(header.seconds * shape.fps) > shape.frames
+        pixels = pixels_for(file, header, shape)
+        (encoded,) = vision.encode([pixels])
+        note = f"Only the first {len(pixels) / shape.fps:.2f} of {header.seconds:,.2f} seconds of {file} were read."
+        is_cut = round(header.seconds * shape.fps) > len(pixels)
         return compose.seen(encoded, shape, header.modality == "video"), (note,) * is_cut
 
     def _read_voice(self, file: MediaFile) -> np.ndarray:
@@ -88,9 +89,7 @@ class Reader:
 
     def _read_refiner(self, path: str | Path) -> Refiner:
         assert self.stored.tokenizers.vision
-        folder = Path(path).expanduser()
-        in_run = folder / "refiner"
-        return Refiner.load(in_run if Refiner.is_in(in_run) else folder, self.stored.tokenizers.vision.device)
+        return Refiner.load(Path(path).expanduser(), self.stored.tokenizers.vision.device)
 
     def _require(self, modality: Modality, action: str) -> None:
         if modality not in (known := self.stored.settings.modalities):

@@ -26,7 +26,7 @@ TIME_FEATURES = 16
 class Refiner(Network[RefinerSettings]):
     """A convolutional U-Net with nothing that depends on a picture's size, so it trains on crops."""
 
-    kind = "refiner"
+    kind = in_run = "refiner"
     settings_class = RefinerSettings
 
     def __init__(self, settings: RefinerSettings) -> None:

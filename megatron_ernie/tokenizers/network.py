@@ -26,6 +26,8 @@ class Network(nn.Module, Generic[S]):
 
     kind: ClassVar[str]
     """Such as "vision-tokenizer"."""
+    in_run: ClassVar[str]
+    """Where a run folder keeps it."""
     settings_class: ClassVar[type[Settings]]
 
     def __init__(self, settings: S) -> None:
@@ -55,10 +57,14 @@ class Network(nn.Module, Generic[S]):
 
     @classmethod
     def load(cls, folder: Path, device: torch.device | str = "cpu") -> Self:
-        """Frozen, and ready to use."""
-        name = cls.kind.replace("-", " ")
+        """From its own folder, or from a run that holds one. It is frozen, and ready to use."""
+        name, inside = cls.kind.replace("-", " "), folder / cls.in_run
+        folder = inside if cls.is_in(inside) else folder
         if not cls.is_in(folder):
-            raise UserError(f"{folder} holds no {name}: it has no {cls.kind}.json. Name the folder of a trained one.")
+            raise UserError(
+                f"{folder} holds no {name}: it has no {cls.kind}.json. "
+                f"Name the folder of a trained one, such as RUN/{cls.in_run}."
+            )
         stored = read_json(folder / f"{cls.kind}.json")
         if stored.pop("version", None) != VERSION:
             raise UserError(f"the {name} in {folder} was written by a newer megatron-ernie. Upgrade to open it.")

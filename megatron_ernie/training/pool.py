@@ -19,6 +19,7 @@ from megatron_ernie.media.file import Header, MediaFile
 log = logging.getLogger(__name__)
 
 Data = TypeVar("Data", bound=np.ndarray | tuple[np.ndarray, ...])
+Files = Sequence[tuple[MediaFile, Header]]
 
 BATCHES_AHEAD = 2
 DAMAGED_IN_A_ROW = 16
@@ -43,7 +44,7 @@ class Pool(Generic[Data]):
 
     def __init__(
         self,
-        files: Sequence[tuple[MediaFile, Header]],
+        files: Files,
         decode: Callable[[MediaFile, Header, int | None], Data],
         seed: int = 0,
         variants: int = 0,

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
@@ -20,9 +20,9 @@ from megatron_ernie.tokenizers.scales import quantize
 from megatron_ernie.tokenizers.vision.alone import as_if_alone
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer, from_bytes
 from megatron_ernie.training.fit import Item, Job, Step, fit
-from megatron_ernie.training.pool import Pool
+from megatron_ernie.training.pool import Files, Pool
+from megatron_ernie.training.vision_losses import psnr
 
-Files = Sequence[tuple[MediaFile, Header]]
 Pair = tuple[np.ndarray, np.ndarray]
 """The true picture and the degraded small one, each uint8 [frames, height, width, 3]."""
 
@@ -152,11 +152,6 @@ def _compare(refiner: Refiner, step: Step[Pair]) -> Iterator[dict[str, Tensor]]:
         for name, picture in (("refined", refiner.sample(enlarged, noise).float()), ("bicubic", enlarged.round())):
             yield {f"psnr/{name}": psnr(picture, true), f"sharpness/{name}": sharpness(picture)}
         yield {"sharpness/true": sharpness(true)}
-
-
-def psnr(picture: Tensor, true: Tensor) -> Tensor:
-    """In dB. No error counts as less than that of rounding to 255 levels, so a perfect picture has 59."""
-    return 10 * torch.log10(255**2 / F.mse_loss(picture, true).clamp(min=1 / 12))
 
 
 def sharpness(picture: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +16,7 @@ from megatron_ernie.tokenizers.vision.settings import VisionTokenizerSettings
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
 from megatron_ernie.training.fit import fit
 from megatron_ernie.training.job import Job, Step
-from megatron_ernie.training.pool import Pool
+from megatron_ernie.training.pool import Files, Pool
 from megatron_ernie.training.vision_losses import Objective, Terms
 from megatron_ernie.training.vision_teacher import Teacher
 
@@ -24,8 +24,6 @@ DISCRIMINATOR_RATE = 0.25
 """As a share of the tokenizer's."""
 MOST_REPEATS = 16
 CLIPS_OF_A_LONG_VIDEO = 256
-
-Files = Sequence[tuple[MediaFile, Header]]
 
 
 def train_vision(settings: VisionTokenizerSettings, train: Files, valid: Files, job: Job) -> VisionTokenizer:

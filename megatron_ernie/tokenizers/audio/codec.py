@@ -43,6 +43,7 @@ def _chunks(frames: int, reach: int) -> Iterator[Chunk]:
 
 class AudioCodec(Network[AudioArchitecture], Encoder):
     kind = "audio-codec"
+    in_run = "tokenizers/audio"
     settings_class = AudioArchitecture
 
     def __init__(self, settings: AudioArchitecture) -> None:

@@ -23,6 +23,7 @@ class VisionTokenizer(Network[VisionArchitecture], Encoder):
     """A series of tokenizers that share the encoder and the decoder. Each `level` has its own latent projections."""
 
     kind = "vision-tokenizer"
+    in_run = "tokenizers/vision"
     settings_class = VisionArchitecture
 
     def __init__(self, settings: VisionArchitecture) -> None:
