@@ -19,17 +19,17 @@ import torch
 
 from benchmarks.measure import OURS, Options, Result, race
 from benchmarks.ranks import run_ranks
-from megatron_ernie.data import builtin, synthetic
 from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.data.curation.run import prepare
 from megatron_ernie.data.curation.settings import PrepareConfig
-from megatron_ernie.data.formats import MANIFEST
-from megatron_ernie.data.mixture import CLASSES, Weights
-from megatron_ernie.data.prepared import SHARDS, TEXT_DRAWS, TOKENIZERS
-from megatron_ernie.data.preparing import write_manifest, write_shard
-from megatron_ernie.data.records import Record, read_records
+from megatron_ernie.data.indexing.prepared import SHARDS, TEXT_DRAWS, TOKENIZERS
+from megatron_ernie.data.indexing.preparing import write_manifest, write_shard
+from megatron_ernie.data.indexing.shard import ShardWriter
+from megatron_ernie.data.reading import builtin, synthetic
+from megatron_ernie.data.reading.formats import MANIFEST
+from megatron_ernie.data.reading.records import Record, read_records
 from megatron_ernie.data.settings import DataSettings
-from megatron_ernie.data.shard import ShardWriter
+from megatron_ernie.data.streaming.mixture import CLASSES, Weights
 from megatron_ernie.files import read_json, write_json
 from megatron_ernie.parallel.world import World
 from megatron_ernie.tokenizers.audio.codec import AudioCodec

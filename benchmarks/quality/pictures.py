@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.quality.classifier import Classifier
-from megatron_ernie.data.files import find_files
-from megatron_ernie.data.records import read_records
+from megatron_ernie.data.reading.files import find_files
+from megatron_ernie.data.reading.records import read_records
 from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import MediaFile
 from megatron_ernie.media.pixels import read_pixels

@@ -19,7 +19,7 @@ import megatron_ernie
 from benchmarks.quality.classifier import Classifier, squared_distances
 from benchmarks.quality.listening import Transcriber, code_features, pitch, plain, spectra, word_features
 from megatron_ernie.data.draws import draw
-from megatron_ernie.data.records import read_records
+from megatron_ernie.data.reading.records import read_records
 from megatron_ernie.errors import UserError
 from megatron_ernie.inference.request import Request
 from megatron_ernie.media.file import MediaFile

@@ -9,8 +9,8 @@ import torch
 from megatron_ernie.analysis.word_errors import count_errors, words_of
 from megatron_ernie.data.corpus import Progress
 from megatron_ernie.data.held_out import HeldOut
-from megatron_ernie.data.stream import ValidStream
-from megatron_ernie.data.tasks import Task
+from megatron_ernie.data.reading.tasks import Task
+from megatron_ernie.data.streaming.stream import ValidStream
 from megatron_ernie.errors import UserError
 from megatron_ernie.inference.model import Model
 from megatron_ernie.inference.prompt import sound_fits

@@ -1,11 +1,11 @@
 """A run's validation data, class by class, so that a small class is seen as well as a large one."""
 
 from megatron_ernie.analysis.evaluation import valid_batches
-from megatron_ernie.data.classes import open_classes
 from megatron_ernie.data.corpus import Corpus, Progress
-from megatron_ernie.data.plan import Rules
 from megatron_ernie.data.settings import DataSettings
-from megatron_ernie.data.stream import Shape, ValidStream
+from megatron_ernie.data.streaming.classes import open_classes
+from megatron_ernie.data.streaming.plan import Rules
+from megatron_ernie.data.streaming.stream import Shape, ValidStream
 from megatron_ernie.errors import UserError
 from megatron_ernie.inference.model import Model
 from megatron_ernie.sequence.batch import Batch

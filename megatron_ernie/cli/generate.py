@@ -91,8 +91,8 @@ def _texts(prompt: str | None, file: Path | None) -> list[str]:
 
 
 def _read_prompts(file: Path) -> list[str]:
-    from megatron_ernie.data.formats import Format, format_of
-    from megatron_ernie.data.readers import read_records
+    from megatron_ernie.data.reading.formats import Format, format_of
+    from megatron_ernie.data.reading.readers import read_records
 
     if format_of(file) is Format.JSON_LINES or file.suffix.lower() in (".json", ".ndjson"):
         records = list(read_records(file, ["prompt"]))

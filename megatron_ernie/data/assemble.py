@@ -5,18 +5,18 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from megatron_ernie.data.cache import VERSION
-from megatron_ernie.data.classes import Selection
-from megatron_ernie.data.documents import Composer
 from megatron_ernie.data.draws import DRAWS, digest
-from megatron_ernie.data.encoded import MediaEncoder, Store
 from megatron_ernie.data.entries import Entry
 from megatron_ernie.data.holdings import Indexing
-from megatron_ernie.data.index import Index
-from megatron_ernie.data.indexed import IndexedCorpus
-from megatron_ernie.data.mixture import Source, select
-from megatron_ernie.data.packing import whole_numbers
-from megatron_ernie.data.parts import MediaShard
-from megatron_ernie.data.shard import Shard
+from megatron_ernie.data.indexing.encoded import MediaEncoder, Store
+from megatron_ernie.data.indexing.index import Index
+from megatron_ernie.data.indexing.parts import MediaShard
+from megatron_ernie.data.indexing.shard import Shard
+from megatron_ernie.data.streaming.classes import Selection
+from megatron_ernie.data.streaming.documents import Composer
+from megatron_ernie.data.streaming.indexed import IndexedCorpus
+from megatron_ernie.data.streaming.mixture import Source, select
+from megatron_ernie.data.streaming.packing import whole_numbers
 
 if TYPE_CHECKING:
     from megatron_ernie.tokenizers.bundle import Tokenizers

@@ -9,13 +9,13 @@ from random import Random
 from typing import TYPE_CHECKING
 
 from megatron_ernie.data.cache import cache_folder
-from megatron_ernie.data.curation.sources import with_prepared_sources
 from megatron_ernie.data.draws import DRAWS, text_draw
-from megatron_ernie.data.encoded import Encoders, MediaEncoder
 from megatron_ernie.data.entries import Entries
-from megatron_ernie.data.formats import Format, format_of
 from megatron_ernie.data.holdings import Holdings, Indexing, Progress
-from megatron_ernie.data.readers import read_documents
+from megatron_ernie.data.indexing.encoded import Encoders, MediaEncoder
+from megatron_ernie.data.indexing.sources import with_prepared_sources
+from megatron_ernie.data.reading.formats import Format, format_of
+from megatron_ernie.data.reading.readers import read_documents
 from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.media.file import Header, MediaFile
 from megatron_ernie.sequence.shapes import Modality
@@ -23,7 +23,7 @@ from megatron_ernie.sequence.shapes import Modality
 __all__ = ["Corpus", "Progress"]
 
 if TYPE_CHECKING:
-    from megatron_ernie.data.indexed import IndexedCorpus
+    from megatron_ernie.data.streaming.indexed import IndexedCorpus
     from megatron_ernie.tokenizers.bundle import Tokenizers
 
 log = logging.getLogger(__name__)

@@ -7,16 +7,16 @@ from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_ernie.data.catalog import Catalog, open_catalogs
 from megatron_ernie.data.draws import DRAWS, digest
-from megatron_ernie.data.formats import Format, format_of
 from megatron_ernie.data.holdings import Found, Holdings, Progress, distinct, find, stage
-from megatron_ernie.data.megatron import MegatronPair
-from megatron_ernie.data.prepared import Prepared
-from megatron_ernie.data.readers import read_documents
-from megatron_ernie.data.records import read_records
+from megatron_ernie.data.indexing.catalog import Catalog, open_catalogs
+from megatron_ernie.data.indexing.prepared import Prepared
+from megatron_ernie.data.indexing.survey import DataFile, survey_files
+from megatron_ernie.data.reading.formats import Format, format_of
+from megatron_ernie.data.reading.megatron import MegatronPair
+from megatron_ernie.data.reading.readers import read_documents
+from megatron_ernie.data.reading.records import read_records
 from megatron_ernie.data.settings import DataSettings, Direction, SourceSettings
-from megatron_ernie.data.survey import DataFile, survey_files
 from megatron_ernie.errors import UserError
 
 log = logging.getLogger(__name__)

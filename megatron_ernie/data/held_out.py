@@ -5,25 +5,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_ernie.data.cache import cache_folder
-from megatron_ernie.data.catalog import Item, open_catalogs
-from megatron_ernie.data.curation.sources import source_paths
 from megatron_ernie.data.draws import DRAWS, digest
-from megatron_ernie.data.encoded import MediaEncoder
 from megatron_ernie.data.entries import Entry
-from megatron_ernie.data.files import map_file
-from megatron_ernie.data.formats import Format, format_of
 from megatron_ernie.data.holdings import Holdings, Indexing, Progress, distinct, find, stage
-from megatron_ernie.data.megatron import MegatronPair
-from megatron_ernie.data.prepared import Prepared, texts_in
-from megatron_ernie.data.readers import read_documents
+from megatron_ernie.data.indexing.catalog import Item, open_catalogs
+from megatron_ernie.data.indexing.encoded import MediaEncoder
+from megatron_ernie.data.indexing.prepared import Prepared, texts_in
+from megatron_ernie.data.indexing.shard import Shard
+from megatron_ernie.data.indexing.sources import source_paths
+from megatron_ernie.data.indexing.survey import survey_files
+from megatron_ernie.data.reading.files import map_file
+from megatron_ernie.data.reading.formats import Format, format_of
+from megatron_ernie.data.reading.megatron import MegatronPair
+from megatron_ernie.data.reading.readers import read_documents
+from megatron_ernie.data.reading.tasks import holds_tasks, read_tasks
 from megatron_ernie.data.settings import DataSettings, Direction
-from megatron_ernie.data.shard import Shard
-from megatron_ernie.data.survey import survey_files
-from megatron_ernie.data.tasks import holds_tasks, read_tasks
 from megatron_ernie.media.file import MediaFile
 
 if TYPE_CHECKING:
-    from megatron_ernie.data.stream import ValidStream
+    from megatron_ernie.data.streaming.stream import ValidStream
     from megatron_ernie.tokenizers.bundle import Tokenizers
     from megatron_ernie.tokenizers.text import TextTokenizer
 

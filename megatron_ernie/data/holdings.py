@@ -7,17 +7,17 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from megatron_ernie.data import builtin
 from megatron_ernie.data.cache import Advance, Job, Manifest, provide, read_manifest
-from megatron_ernie.data.catalog import Catalog
 from megatron_ernie.data.draws import DRAWS, digest
-from megatron_ernie.data.files import find_files
-from megatron_ernie.data.formats import RECORD_FORMATS, format_of
-from megatron_ernie.data.index import Index, Indexer, bundle_files
-from megatron_ernie.data.parts import MediaShard, Tabulator
-from megatron_ernie.data.prepared import Prepared, find_prepared
+from megatron_ernie.data.indexing.catalog import Catalog
+from megatron_ernie.data.indexing.index import Index, Indexer, bundle_files
+from megatron_ernie.data.indexing.parts import MediaShard, Tabulator
+from megatron_ernie.data.indexing.prepared import Prepared, find_prepared
+from megatron_ernie.data.indexing.survey import DataFile
+from megatron_ernie.data.reading import builtin
+from megatron_ernie.data.reading.files import find_files
+from megatron_ernie.data.reading.formats import RECORD_FORMATS, format_of
 from megatron_ernie.data.settings import DataSettings
-from megatron_ernie.data.survey import DataFile
 from megatron_ernie.sequence.shapes import Modality
 
 if TYPE_CHECKING:

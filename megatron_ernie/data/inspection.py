@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from megatron_ernie.data import builtin
 from megatron_ernie.data.cache import cache_folder
-from megatron_ernie.data.curation.sources import source_paths
-from megatron_ernie.data.files import list_files
-from megatron_ernie.data.formats import RECORD_FORMATS, Format, format_of
-from megatron_ernie.data.megatron import MegatronPair
-from megatron_ernie.data.prepared import Prepared, find_prepared
-from megatron_ernie.data.readers import read_documents
-from megatron_ernie.data.records import read_records
-from megatron_ernie.data.tasks import holds_tasks, read_tasks
+from megatron_ernie.data.indexing.prepared import Prepared, find_prepared
+from megatron_ernie.data.indexing.sources import source_paths
+from megatron_ernie.data.reading import builtin
+from megatron_ernie.data.reading.files import list_files
+from megatron_ernie.data.reading.formats import RECORD_FORMATS, Format, format_of
+from megatron_ernie.data.reading.megatron import MegatronPair
+from megatron_ernie.data.reading.readers import read_documents
+from megatron_ernie.data.reading.records import read_records
+from megatron_ernie.data.reading.tasks import holds_tasks, read_tasks
 from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import MediaFile
 from megatron_ernie.media.pixels import read_shots

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_ernie.checkpoint.stored import StoredModel
-from megatron_ernie.data import compose
+from megatron_ernie.data.streaming import compose
 from megatron_ernie.errors import UserError
 from megatron_ernie.inference.request import File, Request, media_file
 from megatron_ernie.media.file import Header, MediaFile

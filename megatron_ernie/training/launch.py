@@ -6,8 +6,8 @@ import torch
 
 from megatron_ernie.checkpoint.manifest import Manifest, Position
 from megatron_ernie.data.corpus import Corpus
-from megatron_ernie.data.encoded import Encoders
-from megatron_ernie.data.stream import Stream
+from megatron_ernie.data.indexing.encoded import Encoders
+from megatron_ernie.data.streaming.stream import Stream
 from megatron_ernie.errors import UserError
 from megatron_ernie.model.layout import AXES, check_layout
 from megatron_ernie.parallel.device import choose_device, choose_precision, describe_kernels

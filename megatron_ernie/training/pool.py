@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from megatron_ernie.data.draws import digest, draw, shuffled
-from megatron_ernie.data.encoded import DECODING_THREADS
+from megatron_ernie.data.indexing.encoded import DECODING_THREADS
 from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import Header, MediaFile
 

@@ -8,7 +8,7 @@ import torch
 from benchmarks.quality import vision
 from benchmarks.quality.classifier import Classifier
 from benchmarks.quality.pictures import read_pictures
-from megatron_ernie.data import synthetic
+from megatron_ernie.data.reading import synthetic
 from megatron_ernie.tokenizers.vision.settings import VisionArchitecture
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
 

@@ -6,8 +6,8 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from megatron_ernie.cli.main import app
-from megatron_ernie.data.preparing import write_manifest, write_shard
-from megatron_ernie.data.records import read_records
+from megatron_ernie.data.indexing.preparing import write_manifest, write_shard
+from megatron_ernie.data.reading.records import read_records
 from megatron_ernie.data.settings import DataSettings
 from tests.data.media import fakes
 from tests.support.media import tone, write_tar, write_video, write_wav

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from megatron_ernie.data import compose
+from megatron_ernie.data.streaming import compose
 from megatron_ernie.errors import UserError
 from megatron_ernie.inference import engine, picture, rows
 from megatron_ernie.inference.request import Request

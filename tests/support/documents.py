@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from megatron_ernie.data import compose
+from megatron_ernie.data.streaming import compose
 from megatron_ernie.sequence.document import Heard, Spoken
 from megatron_ernie.sequence.layout import lay_out
 from megatron_ernie.sequence.shapes import AudioShape, VisionShape

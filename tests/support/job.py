@@ -6,8 +6,8 @@ import pydoc_data.topics
 import yaml
 
 from megatron_ernie.config import read_config
-from megatron_ernie.data import synthetic
-from megatron_ernie.data.mixture import CLASSES
+from megatron_ernie.data.reading import synthetic
+from megatron_ernie.data.streaming.mixture import CLASSES
 from megatron_ernie.training import run
 from megatron_ernie.training.settings import Config
 from tests.support.training import TINY

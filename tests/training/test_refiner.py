@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from benchmarks.ranks import run_ranks
-from megatron_ernie.data.records import read_records
+from megatron_ernie.data.reading.records import read_records
 from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import MediaFile
 from megatron_ernie.media.pixels import read_pixels

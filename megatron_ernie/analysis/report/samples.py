@@ -8,10 +8,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from megatron_ernie.analysis.validation import Validation
-from megatron_ernie.data.catalog import Item
-from megatron_ernie.data.classes import MediaClass
 from megatron_ernie.data.corpus import Progress
-from megatron_ernie.data.stream import ValidStream
+from megatron_ernie.data.indexing.catalog import Item
+from megatron_ernie.data.streaming.classes import MediaClass
+from megatron_ernie.data.streaming.stream import ValidStream
 from megatron_ernie.inference.model import Model
 from megatron_ernie.inference.request import Generation, Request
 from megatron_ernie.media.pixels import pixels_for

@@ -10,8 +10,8 @@ import numpy as np
 
 from megatron_ernie.data.curation.letters import hash_runs, letters_of
 from megatron_ernie.data.curation.settings import DecontaminationSettings
-from megatron_ernie.data.formats import Format, format_of
-from megatron_ernie.data.readers import open_parquet, read_documents, read_records
+from megatron_ernie.data.reading.formats import Format, format_of
+from megatron_ernie.data.reading.readers import open_parquet, read_documents, read_records
 from megatron_ernie.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.data.curation.plan import Inputs
 from megatron_ernie.data.curation.settings import PrepareConfig
-from megatron_ernie.data.formats import PREPARATION
+from megatron_ernie.data.reading.formats import PREPARATION
 from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import write_atomically

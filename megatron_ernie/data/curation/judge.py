@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_ernie.data.catalog import Item, describe
 from megatron_ernie.data.curation import minhash, pictures
 from megatron_ernie.data.curation.benchmarks import Benchmarks
 from megatron_ernie.data.curation.heuristics import size_flaw, text_flaw
@@ -16,6 +15,7 @@ from megatron_ernie.data.curation.notes import Note, Removal
 from megatron_ernie.data.curation.settings import PrepareSettings
 from megatron_ernie.data.curation.spans import Document
 from megatron_ernie.data.draws import digest, draw, draws
+from megatron_ernie.data.indexing.catalog import Item, describe
 from megatron_ernie.errors import UserError
 
 DAMAGED = "damaged media"

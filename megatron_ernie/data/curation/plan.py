@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from megatron_ernie.data.cache import cache_folder
 from megatron_ernie.data.curation.settings import PrepareConfig
-from megatron_ernie.data.curation.sources import source_paths
 from megatron_ernie.data.curation.spans import Span, cut_records, cut_text
 from megatron_ernie.data.draws import digest
-from megatron_ernie.data.files import find_files
-from megatron_ernie.data.formats import RECORD_FORMATS, Format, format_of, reading
 from megatron_ernie.data.holdings import Found, distinct, find
-from megatron_ernie.data.records import files_behind
+from megatron_ernie.data.indexing.sources import source_paths
+from megatron_ernie.data.reading.files import find_files
+from megatron_ernie.data.reading.formats import RECORD_FORMATS, Format, format_of, reading
+from megatron_ernie.data.reading.records import files_behind
 from megatron_ernie.data.settings import SourceSettings
 from megatron_ernie.errors import UserError
 

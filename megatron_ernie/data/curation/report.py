@@ -12,7 +12,7 @@ from megatron_ernie.data.curation.notes import Work
 from megatron_ernie.data.curation.room import Estimate, in_units
 from megatron_ernie.data.curation.settings import PrepareSettings
 from megatron_ernie.data.curation.shards import REMOVED, ShardPlan
-from megatron_ernie.data.prepared import SHARDS
+from megatron_ernie.data.indexing.prepared import SHARDS
 from megatron_ernie.files import sync, write_atomically
 
 REPORT = "report.json"

@@ -6,12 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_ernie.data.catalog import describe
 from megatron_ernie.data.curation.notes import Work
 from megatron_ernie.data.curation.provision import Named
 from megatron_ernie.data.curation.scan import read_documents_of
 from megatron_ernie.data.curation.spans import Document, Span
-from megatron_ernie.data.preparing import estimate_bytes
+from megatron_ernie.data.indexing.catalog import describe
+from megatron_ernie.data.indexing.preparing import estimate_bytes
 from megatron_ernie.errors import UserError
 from megatron_ernie.tokenizers.text import train_text_tokenizer
 

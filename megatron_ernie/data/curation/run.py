@@ -18,10 +18,10 @@ from megatron_ernie.data.curation.room import check_room, estimate_disk, in_unit
 from megatron_ernie.data.curation.scan import scan_chunk
 from megatron_ernie.data.curation.settings import PrepareConfig
 from megatron_ernie.data.curation.shards import ShardPlan, Writer, plan_shards
-from megatron_ernie.data.curation.sources import write_sources
 from megatron_ernie.data.curation.workers import State, cores_per_rank, run_tasks
-from megatron_ernie.data.prepared import SHARDS, TOKENIZERS
-from megatron_ernie.data.preparing import write_manifest
+from megatron_ernie.data.indexing.prepared import SHARDS, TOKENIZERS
+from megatron_ernie.data.indexing.preparing import write_manifest
+from megatron_ernie.data.indexing.sources import write_sources
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import read_json
 from megatron_ernie.parallel.device import choose_device

@@ -19,8 +19,8 @@ from megatron_ernie.data.curation.judge import text_digest
 from megatron_ernie.data.curation.notes import Removal, Work
 from megatron_ernie.data.curation.plan import Part, group_spans
 from megatron_ernie.data.curation.spans import Document, read_span
-from megatron_ernie.data.preparing import has_shard, write_shard
-from megatron_ernie.data.records import Record
+from megatron_ernie.data.indexing.preparing import has_shard, write_shard
+from megatron_ernie.data.reading.records import Record
 from megatron_ernie.errors import UserError
 from megatron_ernie.tokenizers.bundle import Tokenizers, open_tokenizers
 

@@ -10,9 +10,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_ernie.data.formats import LONGEST_LINE, RECORD_FORMATS, Format, reading
-from megatron_ernie.data.readers import open_parquet, read_column, read_documents, read_lines, text_in
-from megatron_ernie.data.records import Record, read_records
+from megatron_ernie.data.reading.formats import LONGEST_LINE, RECORD_FORMATS, Format, reading
+from megatron_ernie.data.reading.readers import open_parquet, read_column, read_documents, read_lines, text_in
+from megatron_ernie.data.reading.records import Record, read_records
 from megatron_ernie.media.file import MediaFile
 
 _TAR_BLOCK = 512

@@ -18,8 +18,8 @@ from megatron_ernie.analysis.report import page as rendering
 from megatron_ernie.analysis.report.history import History
 from megatron_ernie.analysis.report.write import write_report
 from megatron_ernie.analysis.routing import GROUPS
-from megatron_ernie.data import synthetic
-from megatron_ernie.data.mixture import CLASSES
+from megatron_ernie.data.reading import synthetic
+from megatron_ernie.data.streaming.mixture import CLASSES
 from tests.data.support import write_jsonl
 from tests.support.job import Job
 from tests.support.media_model import export_media_model

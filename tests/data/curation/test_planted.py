@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from megatron_ernie.data import builtin
+from megatron_ernie.data.reading import builtin
 from tests.data.curation.support import lines_of, prepare
 from tests.data.support import write_jsonl
 

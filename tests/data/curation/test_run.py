@@ -24,8 +24,8 @@ from megatron_ernie.data.curation.settings import PrepareConfig, PrepareSettings
 from megatron_ernie.data.curation.workers import run_tasks
 from megatron_ernie.data.held_out import HeldOut
 from megatron_ernie.data.inspection import inspect_files
-from megatron_ernie.data.mixture import CLASSES
-from megatron_ernie.data.synthetic import images, sounds, write_shard
+from megatron_ernie.data.reading.synthetic import images, sounds, write_shard
+from megatron_ernie.data.streaming.mixture import CLASSES
 from megatron_ernie.errors import UserError
 from megatron_ernie.media.write import save_sound
 from megatron_ernie.parallel.world import World

@@ -1,0 +1,77 @@
+"""Captions, from the .txt or .json file that shares a media file's name or from a line of a metadata.jsonl."""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from megatron_ernie.data.reading.readers import check_decoded, string_in
+from megatron_ernie.errors import UserError
+
+LARGEST_CAPTION_FILE = 2**24
+_KEYS = ("text", "caption")
+
+
+class Caption(NamedTuple):
+    text: str = ""
+    """Empty for a file that has none."""
+    speaker: str | None = None
+
+
+class CaptionFiles:
+    """The .txt and .json files among `names`, of one folder or one tar."""
+
+    def __init__(self, names: Iterable[str], shard: bool = False) -> None:
+        self._shard = shard
+        self._names: dict[str, dict[str, str]] = {}
+        for name in names:
+            stem, _, suffix = name.rpartition(".")
+            if suffix.lower() in ("txt", "json"):
+                self._names.setdefault(stem, {})[suffix.lower()] = name
+
+    def of(self, media: str) -> dict[str, str]:
+        """The names of those that belong to a media file, by suffix: a.txt or a.jpg.txt for a.jpg."""
+        folder, slash, name = media.rpartition("/")
+        # In a WebDataset shard, the key ends at the first dot: 7.txt also goes with 7.left.jpg.
+        key = self._names.get(folder + slash + name.partition(".")[0], {}) if self._shard else {}
+        return key | self._names.get(media.rpartition(".")[0], {}) | self._names.get(media, {})
+
+    def read(self, media: str, load: Callable[[str, int], tuple[str, bytes]]) -> Caption:
+        """`load` gives a name's place for messages, and at most so many of its bytes. A .txt outranks a .json."""
+        loaded = {suffix: load(name, LARGEST_CAPTION_FILE + 1) for suffix, name in self.of(media).items()}
+        text = _decode(*loaded["txt"]).strip() if "txt" in loaded else None
+        if "json" not in loaded:
+            return Caption(text or "")
+        where, content = loaded["json"]
+        try:
+            fields = json.loads(_decode(where, content))
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{where} is not valid JSON ({error}). Mend or remove it.") from error
+        if not isinstance(fields, dict):
+            raise UserError(f'{where} is not a JSON object, such as {{"text": "..."}}. Mend or remove it.')
+        return caption_in(fields if text is None else fields | {"text": text}, where)
+
+
+def caption_in(fields: dict[str, Any], where: str) -> Caption:
+    """From a JSON object. A null or empty text is no caption, but a missing one is more likely under another key."""
+    if not any(key in fields for key in _KEYS):
+        raise UserError(
+            f"{where} has no key 'text' or 'caption', only {list(fields)[:20]}. "
+            'Rename the one that holds the caption, or add "text": null if there is none.'
+        )
+    texts = (string_in(fields, key, where) for key in _KEYS if fields.get(key) is not None)
+    return Caption(next(texts, "").replace("\r\n", "\n").strip(), speaker_in(fields, where))
+
+
+def speaker_in(fields: dict[str, Any], where: str) -> str | None:
+    speaker = fields.get("speaker")
+    if isinstance(speaker, int):
+        return str(speaker)
+    return None if speaker is None else string_in(fields, "speaker", where).strip() or None
+
+
+def _decode(where: str, content: bytes) -> str:
+    if len(content) > LARGEST_CAPTION_FILE:
+        raise UserError(f"{where} is over the limit of {LARGEST_CAPTION_FILE >> 20} MiB for a caption. Shorten it.")
+    text = content.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n").replace("\r", "\n")
+    check_decoded(text, where, 1)
+    return text

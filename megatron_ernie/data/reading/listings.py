@@ -1,0 +1,73 @@
+"""JSON lines that name media files: a metadata.jsonl, and interleaved documents."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from megatron_ernie.data.reading.captions import Caption, caption_in, speaker_in
+from megatron_ernie.data.reading.readers import read_records, string_in
+from megatron_ernie.errors import UserError
+from megatron_ernie.media.file import modality_of
+
+_MEDIA = ("image", "video", "audio")
+_PARTS = 'A part is a string, {"type": "text", "text": "..."} or {"type": "image", "path": "..."}, or video or audio.'
+
+
+class Named(NamedTuple):
+    """A media file that a line names."""
+
+    path: str
+    """From the listing's folder, without `..`."""
+
+
+def read_metadata(path: Path) -> Iterator[tuple[str, Named, Caption]]:
+    """Each line's place for messages, its file and its caption."""
+    for where, fields in read_records(path, ["file_name", "text"]):
+        if "file_name" not in fields:
+            raise UserError(
+                f"{where} has no key 'file_name', only {list(fields)[:20]}. A metadata.jsonl lists media files by "
+                "that key. If this file is something else, rename it."
+            )
+        yield where, _named(string_in(fields, "file_name", where), where), caption_in(fields, where)
+
+
+def read_interleaved(path: Path) -> Iterator[tuple[str, list[str | Named], str | None]]:
+    """Each line's place for messages, its parts and its speaker. Texts that follow each other are joined."""
+    for where, fields in read_records(path, ["content"]):
+        content = fields.get("content")
+        if not isinstance(content, list | str):
+            raise UserError(f"{where} has no list under the key 'content', as the file's first line has. {_PARTS}")
+        parts: list[str | Named] = []
+        for number, item in enumerate([content] if isinstance(content, str) else content, 1):
+            part = _part(item, f"{where}, part {number}")
+            if isinstance(part, str) and parts and isinstance(parts[-1], str):
+                parts[-1] += "\n" + part if part else ""
+            elif part:
+                parts.append(part)
+        if parts:
+            yield where, parts, speaker_in(fields, where)
+
+
+def _part(item: Any, where: str) -> str | Named:
+    fields = {"text": item} if isinstance(item, str) else item if isinstance(item, dict) else {}
+    # A table that was saved as JSON has every column in every part, and nulls in those that do not apply.
+    given = [key for key in ("text", *_MEDIA, "path") if fields.get(key) is not None]
+    kind = fields.get("type") or next(iter(given), None)
+    if kind == "text" and given == ["text"]:
+        return string_in(fields, "text", where)
+    if kind in (*_MEDIA, "path") and given in ([kind], ["path"]):
+        return _named(string_in(fields, given[0], where), where)
+    raise UserError(f"{where} is {json.dumps(item, ensure_ascii=False)[:80]}. {_PARTS}")
+
+
+def _named(name: str, where: str) -> Named:
+    path = os.path.normpath(name.replace("\\", "/"))
+    if path.startswith(("/", "../")) or path.partition("/")[0].endswith(":"):
+        raise UserError(
+            f"{where}: {name[:200]} lies outside this file's folder. Put it there or below, and give its relative path."
+        )
+    if "\0" in path or not modality_of(path):
+        raise UserError(f"{where}: {name[:200]!r} does not end as a known kind of image, video or sound file does.")
+    return Named(path)

@@ -1,0 +1,1 @@
+"""From those tables to batches: mixing, packing and composing."""

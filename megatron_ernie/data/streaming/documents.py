@@ -1,0 +1,114 @@
+"""From the documents that packing picked to their parts, with the draws of training."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from megatron_ernie.data.draws import DRAWS, draws
+from megatron_ernie.data.indexing.encoded import Store, Wanted
+from megatron_ernie.data.indexing.parts import AUDIO, INTERLEAVED, TEXT, VIDEO, MediaShard, part_type
+from megatron_ernie.data.streaming import compose
+from megatron_ernie.data.streaming.plan import Plan, Step
+from megatron_ernie.data.streaming.windows import Pick
+from megatron_ernie.sequence.document import Document, Heard, Part, Piece, Spoken
+
+
+class Outline(NamedTuple):
+    """A document before its media are encoded."""
+
+    shard: MediaShard
+    parts: np.ndarray
+    steps: list[Step]
+    seeds: list[int]
+    """One for each step."""
+    voice: Wanted | None
+
+    def wanted(self) -> Iterator[Wanted]:
+        for step in self.steps:
+            if step.kind != TEXT:
+                yield Wanted(self.shard, self.parts[step.place], step.variant)
+        if self.voice:
+            yield self.voice
+
+
+@dataclass(frozen=True)
+class Composer:
+    """With the defaults nothing is flipped, hidden or dropped, as in validation."""
+
+    store: Store
+    frame_window: int
+    bit_flips: float = 0.0
+    hidden_frames: float = 0.0
+    voice_dropout: float = 0.0
+
+    def documents(self, sequences: Sequence[Sequence[Pick]], level: float) -> list[list[Document]]:
+        """At `level` 1.3, a generated picture has the bits of the series' tokenizer 2 with chance 0.3, else of 1."""
+        planned = iter(_plan([pick for picks in sequences for pick in picks]))
+        outlines = [[self._outline(pick, *next(planned)) for pick in picks] for picks in sequences]
+        arrays = iter(self.store.fetch([each for row in outlines for outline in row for each in outline.wanted()]))
+        return [self._sequence(row, arrays, level) for row in outlines]
+
+    def _outline(self, pick: Pick, shard: MediaShard, parts: np.ndarray, steps: list[Step]) -> Outline:
+        source, selection = pick.source, pick.source.selection
+        chance, choice, *seeds = draws(pick.seed, np.arange(len(steps) + 2)).tolist()
+        voice = None
+        has_voice = selection.group == AUDIO and steps[-1].generated and chance >= self.voice_dropout * DRAWS
+        if has_voice and (clip := source.other_clip(parts[0], choice)) and steps[-1].variant < clip[0].variants:
+            voice = Wanted(clip[0], clip[0].record(clip[1])[0], steps[-1].variant)
+        return Outline(shard, parts, steps, seeds, voice)
+
+    def _sequence(self, outlines: Sequence[Outline], arrays: Iterator[np.ndarray], level: float) -> list[Document]:
+        drafts = [
+            [self._part(outline, number, arrays, level) for number in range(len(outline.steps))] for outline in outlines
+        ]
+        # Pictures are quantised by the sequence. By the batch, rounding could depend on the number of ranks.
+        drawings = [part for draft in drafts for part in draft if isinstance(part, compose.Drawing)]
+        vision = self.store.tokenizers.vision
+        drawn = iter(compose.drawn(drawings, vision.shape, self.frame_window) if vision else [])
+        return [[next(drawn) if isinstance(part, compose.Drawing) else part for part in draft] for draft in drafts]
+
+    def _part(
+        self, outline: Outline, number: int, arrays: Iterator[np.ndarray], level: float
+    ) -> Part | compose.Drawing:
+        step, seed, vision = outline.steps[number], outline.seeds[number], self.store.tokenizers.vision
+        is_followed = number + 1 < len(outline.steps)
+        if step.kind == TEXT:
+            is_prompt = step.dropped or (is_followed and outline.parts["group"][0] != INTERLEAVED)
+            return self._text(outline, step, trained=not is_prompt)
+        encoded = next(arrays)[: step.size]
+        if step.kind == AUDIO:
+            return Spoken(encoded, next(arrays) if outline.voice else None) if step.generated else Heard(encoded)
+        assert vision
+        if not step.generated:
+            return compose.seen(encoded, vision.shape, step.kind == VIDEO)
+        if not 0 <= level <= len(vision.shape.bits) - 1:
+            raise ValueError(f"A series of {len(vision.shape.bits)} tokenizers has no level {level}.")
+        noise = compose.Noise(seed, self.bit_flips, self.hidden_frames)
+        return compose.Drawing(encoded, step.kind == VIDEO, int(level) + (seed < level % 1 * DRAWS), is_followed, noise)
+
+    def _text(self, outline: Outline, step: Step, trained: bool) -> Piece:
+        tokenizer = self.store.tokenizers.text
+        ids = outline.shard.tokens(outline.parts["start"][step.place], step.size)
+        whole = compose.text(ids, tokenizer.start_id, tokenizer.end_id)
+        return Piece(whole.tokens[step.begin :], step.length, trained)
+
+
+def _plan(picks: Sequence[Pick]) -> list[tuple[MediaShard, np.ndarray, list[Step]]]:
+    """Each one's shard, record and steps. A plan for many records costs little more than for one."""
+    groups = defaultdict(list)
+    for place, (source, turn, row, _) in enumerate(picks):
+        _, number, _, own, first = source.documents(turn)[row].tolist()
+        shard = source.selection.shards[own]
+        groups[source, turn, shard.variants].append((place, shard, shard.record(first), number))
+    planned = {}
+    for (source, turn, variants), group in groups.items():
+        # Joined as bytes, since numpy compares the fields of every table that it concatenates.
+        joined = np.frombuffer(b"".join(parts.tobytes() for _, _, parts, _ in group), part_type(variants))
+        plan, first = Plan(joined, source.selection.direction, turn, source.rules), 0
+        for place, shard, parts, number in group:
+            planned[place] = shard, parts, plan.documents(first)[number]
+            first += len(parts)
+    return [planned[place] for place in range(len(picks))]

@@ -1,0 +1,140 @@
+"""A corpus whose indexes are on disk, and its streams."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from megatron_ernie.data.draws import draw
+from megatron_ernie.data.indexing.shard import Shard
+from megatron_ernie.data.settings import DataSettings
+from megatron_ernie.data.streaming.classes import MediaClass, Selection, open_classes
+from megatron_ernie.data.streaming.documents import Composer
+from megatron_ernie.data.streaming.mixture import (
+    Ingredient,
+    Source,
+    Weights,
+    ingredients_of,
+    mix,
+    names_classes,
+    weigh_classes,
+)
+from megatron_ernie.data.streaming.packing import MixedText, Tape, TextShare
+from megatron_ernie.data.streaming.plan import Rules
+from megatron_ernie.data.streaming.stream import Shape, TrainStream, ValidStream
+from megatron_ernie.data.streaming.windows import MediaShare, MediaTape, Windows
+from megatron_ernie.errors import UserError
+
+log = logging.getLogger(__name__)
+
+ANY_LENGTH = 2**31
+POOR_FILL = 0.9
+
+
+@dataclass(frozen=True)
+class IndexedCorpus:
+    sources: list[Source]
+    by_entry: Callable[[], list[Source]]
+    """The same with each entry's text apart, which a mixture by entry needs."""
+    valid: list[Shard]
+    valid_selections: list[Selection]
+    composer: Composer
+    """For validation."""
+    settings: DataSettings
+    cache: Path
+    fingerprint: str = ""
+    """Changes with the training documents, their tokens or their weights, and not with paths, times or formats."""
+    valid_fingerprint: str = ""
+    """The same for `data.valid`."""
+    _valid_streams: dict[tuple[int, int], ValidStream | None] = field(default_factory=dict)
+
+    @property
+    def train_tokens(self) -> int:
+        """The positions in one epoch of every class, were nothing too long."""
+        return sum(each.positions for each in self.mixture(ANY_LENGTH))
+
+    def mixture(self, seq_len: int, weights: Weights | None = None) -> list[Ingredient]:
+        """Each class that a stage trains on, with its documents, positions and share."""
+        if weights is not None and names_classes(weights, self.settings.train):
+            return weigh_classes(self.mixture(seq_len), weights)
+        sources = self.sources if weights is None else self.by_entry()
+        rules = Rules.for_training(seq_len, self.settings.media_variants, self.settings.prompt_dropout)
+        classes = iter(open_classes([each for source in sources for each in source.selections], rules, self.cache))
+        return mix(
+            [(each, ingredients_of(each, [next(classes) for _ in each.selections])) for each in sources], weights
+        )
+
+    def describe(self, seq_len: int, weights: Weights | None = None) -> list[str]:
+        """A line for each class, summed over the sources."""
+        sums: dict[str, Counter[str]] = {}
+        for each in self.mixture(seq_len, weights):
+            own = {"documents": each.documents, "positions": each.positions, "share": float(each.share)}
+            sums.setdefault(each.name, Counter()).update(own)
+        line = "{0}: {documents:,} documents, {positions:,} positions, {share:.1%} of the mixture"
+        return [line.format(name, **values) for name, values in sums.items()]
+
+    def train_stream(
+        self,
+        seq_len: int,
+        mtp_depth: int,
+        seed: int,
+        weights: Weights | None = None,
+        earlier: Sequence[tuple[int, Weights | None]] = (),
+        longest: int | None = None,
+    ) -> TrainStream:
+        """One stage's samples, which count from 0. An entry that `weights` lacks or gives 0 is off.
+
+        `earlier` has the positions and the weights of the stages before, so that each class goes on about where they
+        stopped. Text is shuffled in runs of `longest` positions. Give every stage the longest `seq_len` of them all:
+        otherwise each length has an order of its own, and a stage meets again some of the text that was trained.
+        """
+        taken: Counter[tuple[int, str]] = Counter()
+        for positions, earlier_weights in earlier:
+            for each in self.mixture(seq_len, earlier_weights):
+                taken[each.source.number, each.name] += int(positions * each.share)
+        texts, media = [], []
+        for each in self.mixture(seq_len, weights):
+            number, first = each.source.number, taken[each.source.number, each.name]
+            if each.media:
+                _check_fit(each.media, each.label, is_needed=True)
+                media.append(MediaShare(MediaTape(each.media, draw(seed, number, each.name)), each.share, first))
+            else:
+                tape = Tape(each.source.variants, max(seq_len, longest or 0), draw(seed, number))
+                texts.append(TextShare(tape, each.share, first))
+        windows = Windows(media, seq_len) if media else None
+        if windows and windows.fill < POOR_FILL:
+            message = "Sequences of %d positions are only %.0f%% full, as media cannot be cut. Longer ones waste less."
+            log.warning(message, seq_len, 100 * windows.fill)
+        noise = {key: getattr(self.settings, key) for key in ("bit_flips", "hidden_frames", "voice_dropout")}
+        shape = self._shape(seq_len, mtp_depth)
+        return TrainStream(MixedText(texts, seq_len), windows, shape, replace(self.composer, **noise))
+
+    def valid_stream(self, seq_len: int, mtp_depth: int) -> ValidStream | None:
+        """Made once, however often a run validates."""
+        if (seq_len, mtp_depth) not in self._valid_streams:
+            self._valid_streams[seq_len, mtp_depth] = self._pack_valid(seq_len, mtp_depth)
+        return self._valid_streams[seq_len, mtp_depth]
+
+    def _pack_valid(self, seq_len: int, mtp_depth: int) -> ValidStream | None:
+        classes = open_classes(self.valid_selections, Rules(seq_len), self.cache)
+        is_empty = not any(shard.positions for shard in self.valid) and not any(each.positions for each in classes)
+        for each in classes:
+            _check_fit(each, f"{each.name} in the validation data", is_needed=is_empty)
+        return None if is_empty else ValidStream(self.valid, self._shape(seq_len, mtp_depth), classes, self.composer)
+
+    def _shape(self, seq_len: int, mtp_depth: int) -> Shape:
+        tokenizer = self.composer.store.tokenizers.text
+        return Shape(seq_len, mtp_depth, tokenizer.start_id, tokenizer.end_id)
+
+
+def _check_fit(media: MediaClass, label: str, is_needed: bool) -> None:
+    (least, most), seq_len = media.needs, media.rules.seq_len
+    if media.left_out and is_needed and not media.positions:
+        raise UserError(
+            f"no document of {label} fits in a sequence of {seq_len:,} positions. The shortest needs a seq_len of "
+            f"{least:,} and the longest {most:,}. Raise it, or leave these out."
+        )
+    if media.left_out:
+        message = "Left out of %s: %d of %d records, as too long for a sequence of %d. All would fit in %d."
+        log.warning(message, label, media.left_out, media.records, seq_len, most)
