@@ -21,8 +21,6 @@ class RefinerSettings(FitSettings):
     """The channels of each stage of the U-Net. The first has the input's size, and each next one half the sides."""
     blocks: PositiveInt = 2
     """Residual blocks in each stage, on the way down and again on the way up."""
-    size: PositiveInt = 256
-    """The side of a square input, where there is no vision tokenizer to decide it."""
     crop: PositiveInt = 64
     """The longest side, in input pixels, of the part of a picture that a step trains on."""
     crop_frames: int = Field(default=5, ge=2)

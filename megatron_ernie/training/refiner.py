@@ -1,7 +1,6 @@
 """Training the refiner on pairs of a true picture and what the backbone could have made of it."""
 
 import math
-import zlib
 from collections.abc import Iterator
 from functools import partial
 
@@ -15,7 +14,6 @@ from megatron_ernie.media.file import Header, MediaFile
 from megatron_ernie.media.pixels import pixels_for
 from megatron_ernie.model.refiner import Refiner
 from megatron_ernie.model.refiner_settings import SAMPLING, RefinerSettings
-from megatron_ernie.sequence.shapes import VisionShape
 from megatron_ernie.tokenizers.scales import quantize
 from megatron_ernie.tokenizers.vision.alone import as_if_alone
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer, from_bytes
@@ -28,15 +26,13 @@ Pair = tuple[np.ndarray, np.ndarray]
 
 LEAST_SIDE = 0.75
 """Of the output's. A smaller file would have to be enlarged itself, and would teach blur."""
-MOST_BLUR, MOST_NOISE = 2.0, 8.0
-"""Without a tokenizer: the factor by which resolution is lost, and the deviation of the noise in 255 levels."""
 
 
 def train_refiner(
-    settings: RefinerSettings, tokenizer: VisionTokenizer | None, train: Files, valid: Files, job: Job
+    settings: RefinerSettings, tokenizer: VisionTokenizer, train: Files, valid: Files, job: Job
 ) -> Refiner:
     """Train on images and clips, or go on from the checkpoint in the job's folder. The caller saves the result."""
-    shape = output_shape(settings, tokenizer)
+    shape = tokenizer.shape.model_copy(update={"stride": tokenizer.shape.stride * settings.factor})
     train, valid = _large_enough(train, valid, shape.stride * shape.scales[-1], job)
     with job.seeded("refiner"):
         refiner = Refiner(settings)
@@ -53,28 +49,18 @@ def train_refiner(
         Pool(train, decode, job.seed, settings.variants),
         partial(_losses, refiner),
         (Pool(valid, decode, job.seed), partial(_compare, refiner)),
-        facts={"tokenizer weights": tokenizer.fingerprint() if tokenizer else ""},
+        facts={"tokenizer weights": tokenizer.fingerprint()},
     )
     return refiner.requires_grad_(False)
 
 
-def output_shape(settings: RefinerSettings, tokenizer: VisionTokenizer | None) -> VisionShape:
-    """A shape whose pixels are the refiner's output."""
-    if tokenizer:
-        return tokenizer.shape.model_copy(update={"stride": tokenizer.shape.stride * settings.factor})
-    return VisionShape(
-        stride=settings.factor, scales=(settings.size,), bits=(), cnn_width=1, vit_width=1, frames=9, fps=8
-    )
-
-
-def degrade(true: np.ndarray, factor: int, tokenizer: VisionTokenizer | None) -> np.ndarray:
-    """Shrink by `factor` and pass through the series' last tokenizer, or else blur and add noise."""
+def degrade(true: np.ndarray, factor: int, tokenizer: VisionTokenizer) -> np.ndarray:
+    """Shrink by `factor` and pass through the series' last tokenizer."""
 
     def spoil(pictures: Tensor) -> Tensor:
-        small = _resize(pictures.float(), true.shape[1] // factor, true.shape[2] // factor)
-        if tokenizer is None:
-            return _blur_and_noise(small, np.random.default_rng(zlib.crc32(true.tobytes())))
-        return _reconstruct(_rounded(small).to(tokenizer.device), tokenizer).cpu()
+        planes, size = pictures[0].float().movedim(-1, 1), (true.shape[1] // factor, true.shape[2] // factor)
+        small = F.interpolate(planes, size, mode="bicubic", antialias=True).movedim(1, -1)[None]
+        return _reconstruct(small.round().clamp(0, 255).to(tokenizer.device, torch.uint8), tokenizer).cpu()
 
     # On one thread, so that a resumed training gets the same pixels whichever loading thread makes them.
     return as_if_alone(spoil, [true], torch.device("cpu"))[0].numpy()
@@ -88,23 +74,6 @@ def _reconstruct(small: Tensor, tokenizer: VisionTokenizer) -> Tensor:
     )
 
 
-def _blur_and_noise(small: Tensor, random: np.random.Generator) -> Tensor:
-    (height, width), blur, deviation = small.shape[2:4], random.uniform(1, MOST_BLUR), random.uniform(0, MOST_NOISE)
-    blurred = _resize(_resize(small, math.ceil(height / blur), math.ceil(width / blur)), height, width)
-    return _rounded(blurred + deviation * torch.from_numpy(random.standard_normal(small.shape, np.float32)))
-
-
-def _resize(pictures: Tensor, height: int, width: int) -> Tensor:
-    """Of [1, frames, height, width, 3]."""
-    return F.interpolate(pictures[0].movedim(-1, 1), (height, width), mode="bicubic", antialias=True).movedim(1, -1)[
-        None
-    ]
-
-
-def _rounded(pictures: Tensor) -> Tensor:
-    return pictures.round().clamp(0, 255).to(torch.uint8)
-
-
 def _large_enough(train: Files, valid: Files, side: int, job: Job) -> tuple[Files, Files]:
     least = math.ceil(LEAST_SIDE * side)
     kept, kept_valid = (
@@ -113,7 +82,7 @@ def _large_enough(train: Files, valid: Files, side: int, job: Job) -> tuple[File
     if not kept:
         raise UserError(
             f"the refiner learns to make {side}x{side} pixels, and data.train has no image or clip of {least}x{least} "
-            "or more. Add larger ones, or lower refiner.factor or the size of the input."
+            "or more. Add larger ones, or lower refiner.factor."
         )
     if small := len(train) - len(kept):
         job.display.say(f"{small:,} of {len(train):,} images and clips are left out: they are under {least}x{least}.")

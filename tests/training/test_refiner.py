@@ -20,7 +20,7 @@ from megatron_ernie.training.fit import Job
 from megatron_ernie.training.refiner import degrade, train_refiner
 
 TINY = RefinerSettings(
-    steps=3, global_batch=3, lr=1e-2, warmup_steps=1, widths=(8, 8), blocks=1, size=8, crop=6, crop_frames=3, variants=2
+    steps=3, global_batch=3, lr=1e-2, warmup_steps=1, widths=(8, 8), blocks=1, crop=6, crop_frames=3, variants=2
 )
 
 
@@ -68,13 +68,6 @@ def test_input_is_the_last_tokenizers_reconstruction_of_the_shrunk_picture():
     assert np.median(np.abs(tokenizer().reconstruct(shrunk(true), level=0)[-1] - expected)) > 0
 
 
-def test_without_a_tokenizer_the_input_is_blurred_and_noisy():
-    gray, true = np.full((1, 16, 16, 3), 128, np.uint8), checks(0)
-    assert 0 < degrade(gray, 2, None).std() < 9
-    assert degrade(true, 2, None).std() < shrunk(true).std()
-    assert np.array_equal(degrade(true, 2, None), degrade(true, 2, None))
-
-
 def test_two_ranks_train_one_ranks_refiner_on_images_and_clips(tmp_path, files):
     ranks = run_ranks(2, train, tmp_path / "two", files)
     torch.testing.assert_close(ranks[1], train(World(), tmp_path / "one", files), rtol=0, atol=1e-4)
@@ -103,11 +96,27 @@ def test_a_run_resumes_with_another_refiner_section(job):
     assert len((job.train("train.steps=2", "refiner.factor=4") / "metrics.jsonl").read_text().splitlines()) == 2
 
 
-def assert_beats_bicubic(refiner, truths):
+@pytest.fixture
+def blurring(monkeypatch):
+    """Makes a stand-in for a trained tokenizer of that side, which blurs and adds noise."""
+
+    def reconstruct(small, _):
+        random, sides = np.random.default_rng(int(small.sum())), small.shape[3:1:-1]
+        fewer = np.ceil(np.divide(sides, random.uniform(1, 2))).astype(int).tolist()
+        blurred = np.stack([Image.fromarray(frame).resize(fewer).resize(sides) for frame in small[0].numpy()])
+        noisy = random.normal(blurred, random.uniform(0, 8))
+        return torch.from_numpy(noisy.round().clip(0, 255).astype(np.uint8))[None]
+
+    monkeypatch.setattr("megatron_ernie.training.refiner._reconstruct", reconstruct)
+    sizes = {"stride": 1, "frames": 9, "widths": (8,), "vit_width": 32, "vit_layers": 1}
+    return lambda side: VisionTokenizer(VisionArchitecture(scales=(side,), **sizes))
+
+
+def assert_beats_bicubic(refiner, coarse, truths):
     """Measured apart from the code that validates, against Pillow."""
     errors, energies = [], []
     for true in truths:
-        small = degrade(true, 2, None)
+        small = degrade(true, 2, coarse)
         bicubic = [Image.fromarray(frame).resize(true.shape[2:0:-1], Image.Resampling.BICUBIC) for frame in small]
         both = np.array([refiner.refine(small), bicubic], float)
         errors.append(10 * np.log10(np.square(both - true).mean((1, 2, 3, 4))))
@@ -117,29 +126,31 @@ def assert_beats_bicubic(refiner, truths):
     assert energy > 1.2 * bicubic_energy
 
 
-def test_training_on_crops_learns_to_beat_bicubic(tmp_path):
+def test_training_on_crops_learns_to_beat_bicubic(tmp_path, blurring):
     for number in range(16):
         save_image(tmp_path / f"{number}.png", checks(number))
     files = listed(*sorted(tmp_path.glob("*.png")))
     settings = TINY.model_copy(update={"steps": 100, "global_batch": 8, "widths": (16,)})
-    refiner = train_refiner(settings, None, files[2:], files[:2], Job(tmp_path))
-    assert_beats_bicubic(refiner, [checks(seed) for seed in range(100, 108)])
+    refiner = train_refiner(settings, blurring(8), files[2:], files[:2], Job(tmp_path))
+    assert_beats_bicubic(refiner, blurring(8), [checks(seed) for seed in range(100, 108)])
     metrics = last_metrics(tmp_path)
     assert metrics["valid/psnr/refined"] > metrics["valid/psnr/bicubic"]
     assert metrics["valid/sharpness/true"] > metrics["valid/sharpness/refined"] > metrics["valid/sharpness/bicubic"]
 
 
 @pytest.mark.large
-def test_real_pictures_come_closer_and_sharper_than_bicubic(tmp_path, sample_data):
+def test_real_pictures_come_closer_and_sharper_than_bicubic(tmp_path, sample_data, blurring):
     def read(split, name):
         files = (record.parts[0] for record in read_records(sample_data / split / f"{name}.tar"))
         return [(file, probe(file)) for file in files]
 
     settings = RefinerSettings(
-        steps=600, global_batch=8, lr=3e-3, widths=(32,), blocks=3, size=32, crop=24, crop_frames=3, variants=4
+        steps=600, global_batch=8, lr=3e-3, widths=(32,), blocks=3, crop=24, crop_frames=3, variants=4
     )
-    refiner = train_refiner(settings, None, read("train", "grocery") + read("train", "clips"), [], Job(tmp_path))
+    refiner = train_refiner(
+        settings, blurring(32), read("train", "grocery") + read("train", "clips"), [], Job(tmp_path)
+    )
     for name in ("grocery", "clips"):
         assert_beats_bicubic(
-            refiner, [read_pixels(*each, (64, 64), each[1].frames, 12) for each in read("valid", name)]
+            refiner, blurring(32), [read_pixels(*each, (64, 64), each[1].frames, 12) for each in read("valid", name)]
         )
