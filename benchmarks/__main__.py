@@ -30,6 +30,7 @@ NAMES = (
     "pipeline",
     "audio",
     "checkpoint",
+    "memory",
     "data",
 )
 

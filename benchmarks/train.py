@@ -85,14 +85,14 @@ def _one_at_a_time(
     return seconds
 
 
-def _trainer(config: Config, vocab_size: int, device: torch.device, precision: str) -> Trainer:
+def build_trainer(config: Config, vocab_size: int, device: torch.device, precision: str) -> Trainer:
     trainer = Trainer(config, vocab_size, Mesh(config.parallel, World(), device, config.model.kv_heads), precision)
     trainer.initialize()
     return trainer
 
 
 def _our_step(config: Config, vocab_size: int, tokens: Tensor, precision: str) -> Step:
-    return partial(_trainer(config, vocab_size, tokens.device, precision).step, batch_from_tokens(tokens), 1)
+    return partial(build_trainer(config, vocab_size, tokens.device, precision).step, batch_from_tokens(tokens), 1)
 
 
 def _peer_step(
@@ -104,7 +104,7 @@ def _peer_step(
     compiled: bool = False,
 ) -> Step:
     """With `grouped_mm` and SDPA; autocast, clipping and fused AdamW are as transformers' own trainer has them."""
-    weights = _trainer(config, vocab_size, torch.device("cpu"), "fp32").model.state_dict()
+    weights = build_trainer(config, vocab_size, torch.device("cpu"), "fp32").model.state_dict()
     options = {"attn_implementation": "sdpa", "experts_implementation": "grouped_mm"}
     model = build_peer(config.model, vocab_size, weights, **options).to(tokens.device, weights_type)
     lr = config.optimizer.lr / config.schedule.warmup_steps

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument
 
 from megatron_ernie.cli.options import ConfigFile, Overrides, read_run_config
+from megatron_ernie.memory.allocator import use_expandable_segments
 from megatron_ernie.training.settings import Config, Sections
 
 
@@ -21,6 +22,8 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     On several ranks: torchrun --nproc-per-node N -m megatron_ernie train CONFIG
     """
     settings = read_run_config(Config, config, overrides)
+    if settings.memory.expandable_segments:
+        use_expandable_segments()
     from megatron_ernie.training import run
 
     run.train(settings)

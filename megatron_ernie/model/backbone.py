@@ -27,8 +27,11 @@ class Block(nn.Module):
         self.mlp = mlp
 
     def forward(self, hidden: Tensor, rows: Rows) -> Tensor:
+        return rows.keeper.block(self, lambda x: self._compute(x, rows), hidden)
+
+    def _compute(self, hidden: Tensor, rows: Rows) -> Tensor:
         normed, hidden = self.mlp_norm.of_sum(self.attention(self.attention_norm(hidden), rows), hidden)
-        return hidden + self.mlp(normed, rows)
+        return hidden + rows.keeper.feed_forward(self.mlp, lambda x: self.mlp(x, rows), normed)
 
 
 class NextDepth(nn.Module):
@@ -130,8 +133,8 @@ class Backbone(nn.Module):
         if scored is not None:
             states = [state.index_select(0, scored[self.tp.index]) for state in states]
             targets = targets.unflatten(0, (self.tp.size, -1)).take_along_dim(scored[..., None], 1).flatten(0, 1)
-        head = self.output_head
-        scores = (score(self.norm(state), targets[:, depth], self.tp, head) for depth, state in enumerate(states))
+        head, most = self.output_head, rows.keeper.settings.loss_rows
+        scores = (score(self.norm(state), targets[:, depth], self.tp, head, most) for depth, state in enumerate(states))
         return -torch.stack([each.log_probs for each in scores], dim=1)
 
     @property

@@ -34,15 +34,20 @@ class Router(nn.Module):
         self, x: Tensor, real: Tensor, top_k: int, expert_mask: Tensor | None = None, forced_ids: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Expert ids and routing weights, both [rows, k]. Rows that are not `real` get the id -1."""
-        logits = F.linear(x.float(), self.weight)
-        if expert_mask is not None:
-            # Before the softmax, so that the choice is that of a model from which the others were cut.
-            logits = logits.masked_fill(~expert_mask, MASKED_LOGIT)
-        expert_ids, weights = route(logits, self.bias, top_k, expert_mask=expert_mask, forced_ids=forced_ids)
+        expert_ids, weights = self.choose(x, top_k, expert_mask, forced_ids)
         expert_ids = torch.where(real[:, None], expert_ids, -1)
         if self.training:
             self.counts += count_experts(expert_ids, len(self.counts))
         return expert_ids, weights
+
+    def choose(
+        self, x: Tensor, top_k: int, expert_mask: Tensor | None, forced_ids: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        logits = F.linear(x.float(), self.weight)
+        if expert_mask is not None:
+            # Before the softmax, so that the choice is that of a model from which the others were cut.
+            logits = logits.masked_fill(~expert_mask, MASKED_LOGIT)
+        return route(logits, self.bias, top_k, expert_mask=expert_mask, forced_ids=forced_ids)
 
 
 def rebalance(routers: Sequence[Router], group: Group, speed: float | Tensor, allowed: Tensor | None = None) -> Tensor:
@@ -100,15 +105,32 @@ class MixtureOfExperts(nn.Module):
         self.shared = SharedExperts(settings, place) if settings.shared_experts else None
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
-        number, subnet = self.router.number, rows.subnet
-        top_k = subnet.experts_per_token or self.settings.experts_per_token
-        allowed = None if subnet.experts is None else subnet.experts[number]
-        replayed = None if rows.own.experts is None else rows.own.experts[0, :, number, :top_k]
-        expert_ids, weights = self.router(x, rows.own.real[0], top_k, allowed, replayed)
-        if rows.choices is not None:
-            rows.choices.append(expert_ids)
-        dispatch = Dispatch(self.place.mesh, self.settings.experts, self.place.fp8)
+        expert_ids, weights = self._route(rows.keeper.widened(x), rows)
+        dispatch = Dispatch(self.place.mesh, self.settings.experts, self.place.fp8, rows.keeper.expect)
         arriving = dispatch.send(x, expert_ids, weights)
         shared = self.shared(x) if self.shared else None
-        routed = dispatch.combine(self.experts(*arriving(), dispatch.choices))
+        routed = dispatch.combine(self._run_experts(arriving(), dispatch, expert_ids.numel(), rows))
         return routed if shared is None else routed + shared
+
+    def _route(self, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        number, subnet, keeper = self.router.number, rows.subnet, rows.keeper
+        top_k = subnet.experts_per_token or self.settings.experts_per_token
+        allowed = None if subnet.experts is None else subnet.experts[number]
+        if keeper.recalled:  # In recomputation the choice stands, and has been counted.
+            return self.router.choose(x, top_k, allowed, keeper.recalled.pop())
+        replayed = None if rows.own.experts is None else rows.own.experts[0, :, number, :top_k]
+        expert_ids, weights = self.router(x, rows.own.real[0], top_k, allowed, replayed)
+        for record in (rows.choices, keeper.noted):
+            if record is not None:
+                record.append(expert_ids)
+        return expert_ids, weights
+
+    def _run_experts(self, arrived: tuple[Tensor, ...], dispatch: Dispatch, even_load: int, rows: Rows) -> Tensor:
+        """An oversized batch runs in parts, which bounds the workspace and lets offload move what each has saved."""
+        count = rows.keeper.settings.expert_parts(
+            even_load if dispatch.choices is None else dispatch.choices, even_load
+        )
+        if count == 1:
+            return self.experts(*arrived, dispatch.choices)
+        x, ids, weights = (tensor.chunk(count) for tensor in arrived)
+        return torch.cat([self.experts(*part) for part in zip(x, ids, weights, dispatch.choices_in(ids), strict=True)])

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ernie_kernels import ColumnMask, flashmask_attention, rotary_table
+from megatron_ernie.memory.keeper import PLAIN, Keeper
 from megatron_ernie.model.settings import ModelSettings
 from megatron_ernie.model.subnet import WHOLE, Subnet
 from megatron_ernie.parallel.context import Share, balanced_owners, chunk_size, fetch_chunks
@@ -27,9 +28,12 @@ class Rows:
     choices: list[Tensor] | None = None
     """If it is a list, each MoE layer adds the experts [own rows, k] that it chose."""
     subnet = WHOLE
+    keeper = PLAIN
 
-    def __init__(self, batch: Batch, settings: ModelSettings, mesh: Mesh, subnet: Subnet = WHOLE) -> None:
-        self.settings, self.subnet, self.route = settings, subnet, None
+    def __init__(
+        self, batch: Batch, settings: ModelSettings, mesh: Mesh, subnet: Subnet = WHOLE, keeper: Keeper = PLAIN
+    ) -> None:
+        self.settings, self.subnet, self.keeper, self.route = settings, subnet, keeper, None
         self.losses: dict[str, Tensor] = {}
         """The sums over own rows that the heads have added, by term."""
         cp, tp, length = mesh.cp, mesh.tp, batch.tokens.numel()
@@ -91,12 +95,13 @@ class Rows:
 
         Other ranks' keys travel while the caller prepares the queries.
         """
+        exact = self.keeper.exact  # Backward makes the scores again, and their softmax would magnify an error.
         if self.route is None:
-            return lambda query: flashmask_attention(query, key, value, self.mask)
+            return lambda query: flashmask_attention(exact(query), exact(key), value, self.mask)
         pending = fetch_chunks(self.route, key[0], value[0])
 
         def attend(query: Tensor) -> Tensor:
             keys, values = pending()
-            return flashmask_attention(query, keys[None], values[None], self.mask)
+            return flashmask_attention(exact(query), exact(keys[None]), values[None], self.mask)
 
         return attend

@@ -4,6 +4,8 @@ A token crosses the network once for each node that holds one of its experts, to
 that node, and fans out from there once for each rank. Results take the same way back and are summed at each hop.
 """
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 
@@ -17,8 +19,9 @@ from megatron_ernie.parallel.route import Route, mark_columns
 class Dispatch:
     """One layer's round trip of tokens to their experts' ranks. With EP 1 nothing moves."""
 
-    def __init__(self, mesh: Mesh, experts: int, fp8: bool) -> None:
-        self.mesh, self.fp8 = mesh, fp8
+    def __init__(self, mesh: Mesh, experts: int, fp8: bool, on_load: Callable[[float], None] | None = None) -> None:
+        """Before any row moves, `on_load` is told the most that this rank will handle, over its own choices."""
+        self.mesh, self.fp8, self.on_load = mesh, fp8, on_load
         self.experts_per_rank = experts // mesh.layout.ep
         self.hops = [group for group in (mesh.ep_across, mesh.ep_within) if group.size > 1]
         self.routes: list[Route] = []
@@ -38,8 +41,17 @@ class Dispatch:
         (combined,) = start_transfer(self._collect, self._spread, y)()
         return combined
 
+    def choices_in(self, parts: Sequence[Tensor]) -> Sequence[int | None]:
+        """As `choices`, for each part of the ids that have arrived. With EP this is a second host sync."""
+        if not self.hops:
+            return [None] * len(parts)
+        return torch.stack([count_experts(ids, self.experts_per_rank).sum() for ids in parts]).tolist()
+
     def _deliver(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Pending[tuple[Tensor, Tensor, Tensor]]:
         counts, dtype = self._count(expert_ids), x.dtype
+        if self.on_load:
+            rows = max(sum(side) for sides in counts.values() for side in sides)
+            self.on_load(max(rows, self.choices or 0) / max(1, expert_ids.numel()))
 
         def hop(group: Group, ids: Tensor, *payload: Tensor) -> Pending[tuple[Tensor, ...]]:
             self.routes.append(Route(group, self._wanted(ids, group), *counts[group]))

@@ -42,7 +42,7 @@ Action = Compute | Exchange
 @functools.lru_cache(maxsize=8)
 def build_schedule(ranks: int, virtual: int, micro_batches: int, backward: bool = True) -> list[list[Action]]:
     """Each rank's actions for any number of micro-batches. Without `backward`, only the forward passes."""
-    orders = [_compute_order(rank, ranks, virtual, micro_batches) for rank in range(ranks)]
+    orders = [compute_order(rank, ranks, virtual, micro_batches) for rank in range(ranks)]
     orders = [[compute for compute in order if backward or not compute.backward] for order in orders]
     ends = _end_times(orders, ranks * virtual)
 
@@ -62,14 +62,13 @@ def build_schedule(ranks: int, virtual: int, micro_batches: int, backward: bool 
     return schedule
 
 
-def _compute_order(rank: int, ranks: int, virtual: int, micro_batches: int) -> list[Compute]:
+def compute_order(rank: int, ranks: int, virtual: int, micro_batches: int) -> list[Compute]:
     """A warm-up of forward passes, then one forward and one backward in turn.
 
     Micro-batches go through a rank's stages in equal rounds of at least `ranks`. The last round is filled up with
     imaginary ones, and leaving those out of an order that completes gives another that does.
     """
-    rounds = max(1, micro_batches // ranks)
-    size = max(ranks, -(-micro_batches // rounds))
+    rounds, size = max(1, micro_batches // ranks), round_size(ranks, micro_batches)
     passes = [
         (turn, start + i) for start in range(0, rounds * size, size) for turn in range(virtual) for i in range(size)
     ]
@@ -80,6 +79,10 @@ def _compute_order(rank: int, ranks: int, virtual: int, micro_batches: int) -> l
     steady = [compute for pair in zip(forwards[warmup:], backwards, strict=False) for compute in pair]
     order = forwards[:warmup] + steady + backwards[len(passes) - warmup :]
     return [compute for compute in order if compute.micro_batch < micro_batches]
+
+
+def round_size(ranks: int, micro_batches: int) -> int:
+    return max(ranks, -(-micro_batches // max(1, micro_batches // ranks)))
 
 
 def _end_times(orders: list[list[Compute]], stages: int) -> dict[Compute, int]:

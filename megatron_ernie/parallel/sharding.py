@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +36,8 @@ class Weight(nn.Parameter):
 
 
 def named_weights(module: nn.Module) -> dict[str, Weight]:
-    return {name: weight for name, weight in module.named_parameters() if isinstance(weight, Weight)}
+    # Not by their class, which fake tensors do not keep.
+    return {name: cast(Weight, weight) for name, weight in module.named_parameters() if hasattr(weight, "sharding")}
 
 
 @dataclass(frozen=True)

@@ -36,8 +36,16 @@ def look_up(rows: Tensor, table: Tensor) -> Tensor:
     return _Lookup.apply(rows, table)
 
 
-def score(hidden: Tensor, targets: Tensor, group: Group, head: Weight) -> TokenScores:
-    """Own rows' scores, from own rows' `hidden` and all rows' `targets`. No logit crosses ranks."""
+def score(hidden: Tensor, targets: Tensor, group: Group, head: Weight, most_rows: int | None = None) -> TokenScores:
+    """Own rows' scores, from own rows' `hidden` and all rows' `targets`, in parts of about `most_rows` of those.
+
+    No logit crosses ranks.
+    """
+    if most_rows and len(targets) > most_rows:
+        count = -(-len(targets) // most_rows)
+        parts = zip(hidden.chunk(count), targets.view(group.size, -1).chunk(count, dim=1), strict=True)
+        scores = (score(rows, ids.flatten(), group, head) for rows, ids in parts)
+        return TokenScores(*map(torch.cat, zip(*scores, strict=True)))
     statistics = logit_statistics(
         gather_rows(hidden, group), head, targets, vocab_start=head.sharding.offsets[0], accumulate_into=head.grad
     )

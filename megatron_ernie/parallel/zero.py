@@ -43,8 +43,8 @@ class Bucket:
     def __init__(self, weights: Mapping[str, Weight]) -> None:
         first = next(iter(weights.values()))
         self.copies, self.trained = first.sharding.copies, first.requires_grad
-        spans = [_round_up(weight.numel(), ALIGNMENT) for weight in weights.values()]
-        share = _round_up(sum(spans), ALIGNMENT * self.copies.size) // self.copies.size
+        spans = [round_up(weight.numel(), ALIGNMENT) for weight in weights.values()]
+        share = round_up(sum(spans), ALIGNMENT * self.copies.size) // self.copies.size
         self.own = slice(self.copies.index * share, (self.copies.index + 1) * share)
         self.weights = first.new_zeros(share * self.copies.size)
         self.fields = {"master": self.weights[self.own].float()}  # The same memory, if the weights are fp32.
@@ -93,6 +93,11 @@ class ZeroAdamW:
     def boxes(self, field: str) -> list[Box]:
         """This rank's part of one of the `FIELDS`."""
         return [box for piece in self.pieces if field in piece.fields for box in piece.boxes(field)]
+
+    def tensors(self) -> Iterator[Tensor]:
+        """All that it holds. Some are views of others."""
+        for bucket in self.buckets:
+            yield from (bucket.weights, *bucket.fields.values())
 
     def zero_grad(self) -> None:
         for bucket in self.trained:
@@ -160,5 +165,5 @@ def _sum_of_squares(flat: Tensor) -> Tensor:
     return torch.linalg.vector_norm(flat.view(-1, ALIGNMENT), dim=1).double().square().sum()
 
 
-def _round_up(value: int, step: int) -> int:
+def round_up(value: int, step: int) -> int:
     return -(-value // step) * step

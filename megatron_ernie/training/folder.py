@@ -24,7 +24,8 @@ VERSION = 1
 MAY_CHANGE = (
     *("run.dir", "run.device", "parallel.", "checkpoint.", "logging.", "data.train", "data.valid", "data.cache_"),
     *("train.steps", "train.tokens", "train.stop_at", "train.micro_batch", "train.valid_", "stages", "refiner."),
-    *("services.", "serve."),
+    *("memory.recompute", "memory.offload", "memory.budget_gib", "memory.expert_rows", "memory.loss_rows"),
+    *("memory.expandable_segments", "services.", "serve."),
 )
 """Keys, by their beginnings, that leave the steps already taken as they were. Training data is compared by content."""
 

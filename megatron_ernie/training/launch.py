@@ -109,7 +109,7 @@ class Launch:
         provision = Provision(self.config, self.folder, corpus, self.source, job)
         with self.world.together():
             corpus.survey(self.display.working)
-            _check_audio_levels(self.config, provision.audio_levels())
+            check_audio_levels(self.config, provision.audio_levels())
         self.tokenizers = provision.everything()
         with self.world.together():
             self.config = origin.adopt_tokenizers(self.config, self.tokenizers)
@@ -175,7 +175,7 @@ class Launch:
             say(f"Starting from the weights of {self.source.folder}")
 
 
-def _check_audio_levels(config: Config, levels: int) -> None:
+def check_audio_levels(config: Config, levels: int) -> None:
     if levels > config.model.layers:
         raise UserError(
             f"each of the audio codec's {levels} levels needs a layer for its head, and "

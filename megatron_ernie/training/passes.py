@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from megatron_ernie.memory.keeper import PLAIN, Keeper
 from megatron_ernie.model.backbone import Backbone
 from megatron_ernie.model.rows import Rows
 from megatron_ernie.model.subnet import WHOLE, Subnet
 from megatron_ernie.model.terms import loss_terms
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.pipeline import Pipeline
-from megatron_ernie.parallel.schedule import build_schedule
+from megatron_ernie.parallel.schedule import Compute, build_schedule
 from megatron_ernie.sequence.batch import Batch
 
 
@@ -30,18 +31,19 @@ class Passes:
         subnet: Subnet = WHOLE,
         scales: Mapping[str, Tensor] | None = None,
         on_grads: Callable[[str], None] | None = None,
+        keeper: Keeper = PLAIN,
     ) -> None:
         self.model, self.mesh, self.scales, self.on_grads = model, mesh, scales or {}, on_grads
-        self.rows = {number: Rows(batch, model.settings, mesh, subnet) for number, batch in enumerate(batches)}
+        self.rows = {number: Rows(batch, model.settings, mesh, subnet, keeper) for number, batch in enumerate(batches)}
+        self.actions = build_schedule(mesh.layout.pp, mesh.layout.vp, len(batches), bool(scales))[mesh.pp.index]
+        self.turns = {action: number for number, action in enumerate(self.actions)}
         self.counts = [rows.count for rows in self.rows.values()]
         self.sums = dict.fromkeys(loss_terms(model.settings), torch.zeros((), dtype=torch.float64, device=mesh.device))
 
     def run(self) -> Tensor:
         """This rank's part of each term's sum, fp64 [terms]."""
-        layout, training = self.mesh.layout, bool(self.scales)
-        actions = build_schedule(layout.pp, layout.vp, len(self.counts), training)[self.mesh.pp.index]
-        with torch.set_grad_enabled(training):
-            Pipeline(self.mesh.pp, self).run(actions)
+        with torch.set_grad_enabled(bool(self.scales)):
+            Pipeline(self.mesh.pp, self).run(self.actions)
         return torch.stack(list(self.sums.values()))
 
     def buffer(self, micro_batch: int) -> Tensor:
@@ -52,6 +54,7 @@ class Passes:
         stages_after = len(self.model.stage_layers) - 1 - stage
         # This rank's last stage lets go of the mask and the rotary table.
         rows = self.rows[micro_batch] if stages_after >= self.mesh.pp.size else self.rows.pop(micro_batch)
+        rows.keeper.begin(due=self.turns.get(Compute(stage, micro_batch, backward=True), 0))
         hidden = self.model(rows, stage, hidden, self.on_grads if self._is_last(micro_batch) else None)
         if not stages_after:
             self.model.add_losses(hidden, rows)

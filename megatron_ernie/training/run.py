@@ -15,6 +15,7 @@ from megatron_ernie.parallel.device import peak_flops
 from megatron_ernie.parallel.world import join_world
 from megatron_ernie.training.feed import Order, feed
 from megatron_ernie.training.launch import Launch
+from megatron_ernie.training.memory import explain_shortage
 from megatron_ernie.training.profiler import StepProfiler
 from megatron_ernie.training.progress import Display
 from megatron_ernie.training.records import Record, open_records
@@ -32,13 +33,14 @@ def train(config: Config) -> None:
         if not launch.steps:
             display.say(f"{config.run.dir} is at step {launch.start.step} already: there is nothing to train.")
             return
-        remedy = "Split the model further, with parallel.ep, parallel.pp or parallel.tp"
+        run = None
         try:
             run = Run(launch, resources)
-            remedy = "Lower train.micro_batch or train.seq_len, or split the work over more ranks"
             run.train()
         except torch.OutOfMemoryError as error:
-            raise UserError(f"the GPU of rank {world.rank} ran out of memory. {remedy}.") from error
+            stage = launch.recipe.stage_at(run.position.step + 1 if run else launch.steps.start)
+            job = launch.config, stage, launch.vocab_size, launch.device, launch.precision, world.size
+            raise UserError(f"rank {world.rank} {explain_shortage(error, *job)}") from error
         except KeyboardInterrupt:
             display.say("Interrupted. The same command goes on from the newest checkpoint, if there is one.")
             raise

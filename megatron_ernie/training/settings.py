@@ -17,6 +17,7 @@ from pydantic import (
 
 from megatron_ernie.checkpoint.settings import CheckpointSettings
 from megatron_ernie.data.settings import DataSettings
+from megatron_ernie.memory.settings import MemorySettings
 from megatron_ernie.model.refiner_settings import RefinerSettings
 from megatron_ernie.model.settings import ModelSettings
 from megatron_ernie.parallel.settings import ParallelSettings
@@ -221,6 +222,7 @@ class Sections(Settings):
     model: ModelSection = ModelSection()
     train: TrainSettings
     parallel: ParallelSettings = ParallelSettings()
+    memory: MemorySettings = MemorySettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     stages: tuple[StageSettings, ...] = ()

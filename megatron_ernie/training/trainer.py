@@ -5,8 +5,11 @@ from dataclasses import replace
 from statistics import fmean
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_ernie.memory.keeper import Keeper
+from megatron_ernie.memory.room import GIB
 from megatron_ernie.model.backbone import Backbone
 from megatron_ernie.model.initialize import initialize
 from megatron_ernie.model.subnet import WHOLE, Subnet
@@ -17,6 +20,8 @@ from megatron_ernie.parallel.zero import MOMENTS, ZeroAdamW
 from megatron_ernie.sequence.batch import Batch
 from megatron_ernie.training.balance import LossBalance
 from megatron_ernie.training.elastic import draw_subnet
+from megatron_ernie.training.footprint.parts import Setup
+from megatron_ernie.training.memory import largest_part
 from megatron_ernie.training.passes import Passes
 from megatron_ernie.training.recipe import Recipe, Stage
 from megatron_ernie.training.routers import Routers
@@ -36,6 +41,16 @@ class Trainer:
         freeze(self.model, config.train.freeze)
         check_patterns(self.model, config, mesh)
         self.optimizer = ZeroAdamW(self.model.units(), mesh)
+        self.keeper = Keeper(config.memory, mesh.device, self.optimizer.tensors())
+        self.setup = Setup(
+            config.model,
+            vocab_size,
+            precision,
+            mesh.layout,
+            config.memory,
+            mesh.ep_within.size,
+            mesh.device.type == "cuda",
+        )
         self.routers = Routers(self.model, mesh, config.train.freeze)
         self.balance = LossBalance(config.balance)
         self.terms = loss_terms(config.model)
@@ -64,17 +79,13 @@ class Trainer:
         self.optimizer.zero_grad()
         shares = dict(zip(self.terms, _or_one(totals[:-2]).reciprocal().float(), strict=True))
         scales = {term: factor * shares[term] for term, factor in factors.items()}
-        sums = Passes(self.model, self.mesh, micro_batches, subnet, scales, self.optimizer.reduce).run()
-        return sums, self.optimizer.finish_reducing()
+        return self._run(micro_batches, subnet, scales), self.optimizer.finish_reducing()
 
     def evaluate(self, batches: Iterable[Batch], step: int = 1, subnet: Subnet = WHOLE) -> Metrics:
         """With the stage of `step`, and without the loss balance, so that all steps' values compare."""
         self.model.eval()
         stage = self.recipe.stage_at(step)
-        parts = [
-            (Passes(self.model, self.mesh, batch.split(stage.micro_batch), subnet).run(), self._totals(batch))
-            for batch in batches
-        ]
+        parts = [(self._run(batch.split(stage.micro_batch), subnet), self._totals(batch)) for batch in batches]
         sums, totals = (torch.stack(part).sum(0) for part in zip(*parts, strict=True))
         return self._measure(sums, totals, self._factors(stage, LossBalance(self.config.balance)), {})[1]
 
@@ -104,6 +115,11 @@ class Trainer:
             boxes += [replace(box, name=f"optimizer.{box.name}.{moment}") for box in moments]
         return boxes
 
+    def _run(self, micro_batches: list[Batch], subnet: Subnet, scales: dict[str, Tensor] | None = None) -> Tensor:
+        on_grads = self.optimizer.reduce if scales else None
+        with self.keeper.step(lambda: largest_part(self.setup, *micro_batches[0].tokens.shape)):
+            return Passes(self.model, self.mesh, micro_batches, subnet, scales, on_grads, self.keeper).run()
+
     def _factors(self, stage: Stage, balance: LossBalance) -> dict[str, float]:
         """What the loss takes of each term's mean."""
         factors: dict[str, float] = {name: balance.weight(name) for name in self.config.model.modalities}
@@ -120,15 +136,19 @@ class Trainer:
         self, sums: Tensor, totals: Tensor, factors: dict[str, float], others: dict[str, Tensor]
     ) -> tuple[dict[str, float], Metrics]:
         """The mean of each term that had a target, and the metrics. This is a one-rank step's only host sync."""
-        count = len(self.terms)
+        count, offload = len(self.terms), self.keeper.offload
+        sums = F.pad(sums, (0, 1), value=offload.moved / GIB if offload else 0)
         values = torch.cat([self.mesh.sum(sums), totals[:count], *(each.double()[None] for each in others.values())])
         host = values.tolist()
+        offloaded = host.pop(count)
         means = {term: host[n] / host[count + n] for n, term in enumerate(self.terms) if host[count + n]}
         metrics = {"loss": sum((factors[term] * mean for term, mean in means.items() if term in factors), 0.0)}
         for name in (name for name in self.config.model.modalities if name in means):
             metrics[f"loss/{name}"] = means.get(f"plain {name}", means[name])
         if depths := [means[term] for term in text_terms(self.config.model)[1:] if term in means]:
             metrics["loss/mtp"] = fmean(depths)
+        if offloaded:
+            metrics["offloaded_gib"] = offloaded
         return means, metrics | dict(zip(others, host[2 * count :], strict=True))
 
     def _update(self, step: int, lr: float, grad_norm: Tensor) -> None:

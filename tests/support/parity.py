@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.ranks import run_ranks
+from megatron_ernie.memory.settings import MemorySettings
 from megatron_ernie.parallel.settings import ParallelSettings
 from megatron_ernie.parallel.world import World
 from tests.support.training import assemble, random_batch, relative_error, train_briefly
@@ -15,9 +16,10 @@ LOW_PRECISION_SEEDS = 5
 
 
 def on_one_rank(config, **train):
-    """The same job on one rank, in one micro-batch."""
+    """The same job on one rank, in one micro-batch, and with all its activations in place."""
     train = config.train.model_copy(update={"micro_batch": config.train.global_batch, **train})
-    return config.model_copy(update={"parallel": ParallelSettings(), "train": train})
+    memory = MemorySettings(fp8_activations=config.memory.fp8_activations and train.precision != "fp32")
+    return config.model_copy(update={"parallel": ParallelSettings(), "train": train, "memory": memory})
 
 
 def with_routing(batches, routing):

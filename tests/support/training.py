@@ -27,7 +27,7 @@ PRELOAD.extend(["pytest", __name__])
 
 CPU = torch.device("cpu")
 VOCABULARY = 101
-TIMINGS = ("tokens_per_s", "mfu", "data_wait")
+TIMINGS = ("tokens_per_s", "mfu", "data_wait", "offloaded_gib")
 TINY = {
     "run": {"dir": "unused", "seed": 1},
     "data": {"train": "unused"},

@@ -1,0 +1,1 @@
+"""What a step keeps for backward, in which form, and where."""
