@@ -14,6 +14,7 @@ from megatron_ernie.cli.export import export
 from megatron_ernie.cli.generate import generate
 from megatron_ernie.cli.import_ import import_
 from megatron_ernie.cli.inspect import inspect
+from megatron_ernie.cli.plan import plan
 from megatron_ernie.cli.prepare import prepare
 from megatron_ernie.cli.report import report
 from megatron_ernie.cli.serve import serve
@@ -51,6 +52,7 @@ tokenizer_app.command()(serve)
 app.command()(train)
 app.command("import")(import_)
 app.command()(export)
+app.command()(plan)
 app.command()(generate)
 app.command("eval")(evaluate)
 app.command()(report)

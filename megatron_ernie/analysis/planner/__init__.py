@@ -1,0 +1,1 @@
+"""`ernie plan`: which layouts fit a cluster, and which is likely to be the fastest."""
