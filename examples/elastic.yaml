@@ -33,6 +33,9 @@ train:
 optimizer:
   lr: 3e-3
 
+schedule:
+  kind: cosine
+
 elastic:
   enabled: true
 

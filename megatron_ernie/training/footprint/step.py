@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from operator import mul
 from typing import NamedTuple
 
-from megatron_ernie.data.mixture import CLASSES
+from megatron_ernie.data.streaming.mixture import CLASSES
 from megatron_ernie.model.terms import loss_terms
 from megatron_ernie.parallel.schedule import compute_order, round_size
 from megatron_ernie.parallel.settings import ParallelSettings
