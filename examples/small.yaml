@@ -59,13 +59,13 @@ train:
   global_batch: 4
   micro_batch: 4
   mixture:
-    text: 10
+    text: 12
     image>text: 12
     text>image: 38
     video>text: 2
     text>video: 30
     audio>text: 3
-    text>audio: 5
+    text>audio: 3
     interleaved: 10
   bias_speed: 3e-3
   valid_every: 500

@@ -37,7 +37,7 @@ def measure_cuts(
     model: Model, batches: Sequence[Batch], cuts: Sequence[Cut], progress: Progress
 ) -> dict[Cut, dict[str, float]]:
     """The loss of each modality that `batches` has targets for, as `ernie eval` gives it for that cut."""
-    distinct, losses = dict.fromkeys(cuts), {}
+    distinct, losses = dict.fromkeys(cuts), dict[Cut, dict[str, float]]()
     for number, cut in enumerate(distinct):
         progress("Scoring sub-models", number / len(distinct))
         means = mean_losses(model, batches, _subnet(model, cut))

@@ -20,7 +20,7 @@ class Placed(NamedTuple):
     sequence: int
     row: int
     document_end: int
-    index: int
+    start: int
     """Where its coordinates begin."""
 
 
@@ -38,8 +38,9 @@ def lay_out(sequences: Sequence[Sequence[Piece | Document]], length: int, mtp_de
     real = np.arange(length) < filled[:, None]
     tokens, targets, weights = _text(placed, real, mtp_depth)
     positions, intervals = _geometry(placed, real)
-    arrays = tokens, positions, intervals, targets, weights, real
-    return Batch(*map(torch.from_numpy, arrays), media=_media(placed, length))  # type: ignore[misc, arg-type]
+    arrays = {"tokens": tokens, "positions": positions, "intervals": intervals, "targets": targets, "weights": weights}
+    tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
+    return Batch(**tensors, real=torch.from_numpy(real), media=_media(placed, length))
 
 
 def batch_from_tokens(token_ids: Tensor, mtp_depth: int = 0) -> Batch:
@@ -91,7 +92,7 @@ def _text(placed: Sequence[Placed], real: np.ndarray, mtp_depth: int) -> tuple[n
 def _geometry(placed: Sequence[Placed], real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Positions and intervals. Only a generated video needs a second interval: what follows it sees all its frames."""
     lengths, indices, ends = (
-        np.array([(each.part.length, each.index, each.document_end) for each in placed], np.int64).reshape(-1, 3).T
+        np.array([(each.part.length, each.start, each.document_end) for each in placed], np.int64).reshape(-1, 3).T
     )
     index = _spread(np.repeat(indices, lengths) + _offsets(lengths), real)
     positions = np.stack([index] * 3, axis=-1, dtype=np.float32)

@@ -131,7 +131,7 @@ class RunFolder:
         if key := next((key for key, value in before.items() if value != now.get(key)), None):
             remedy = self._remedy(forkable=not key.startswith(("model.", "tokenizers.", "run.resume_from")))
             raise UserError(f"{self.path} holds a run with {key}={record.settings[key]}, not {now.get(key)}. {remedy}")
-        for number, pair in enumerate(zip_longest(record.stages, _stages(config), fillvalue={})):
+        for number, pair in enumerate(zip_longest(record.stages, _stages(config), fillvalue=dict[str, Any]())):
             before, after = (stage if stage.get("first step", math.inf) <= self.saved_step else {} for stage in pair)
             if record.stages and (
                 key := next((key for key in before | after if before.get(key) != after.get(key)), None)

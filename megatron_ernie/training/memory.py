@@ -23,7 +23,7 @@ def check_memory(
     _check_fp8(config, device, precision)
     budget = config.memory.budget_gib
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host_memory()
-    memory = min(memory, budget * GIB) if budget else memory
+    memory = min(memory, int(budget * GIB)) if budget else memory
     # First without building the model, which may be too large even to describe.
     held = Held(LEAST_BYTES * config.model.parameters(vocab_size) / ranks, 0, 0, 0)
     if held.state <= memory:

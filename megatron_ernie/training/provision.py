@@ -83,7 +83,7 @@ class Provision:
     def audio_levels(self) -> int:
         """Those of the codec that the run will have, known before any is trained. 0 if it will have none."""
         codec = AudioCodec.load(self.folder.tokenizer("audio")) if self._is_settled("audio") else self.find("audio")
-        if codec:
+        if isinstance(codec, AudioCodec):
             return codec.shape.levels
         return self.config.tokenizers.audio.levels * self.has_data_for("audio")
 

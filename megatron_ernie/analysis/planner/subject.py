@@ -26,7 +26,7 @@ def complete(config: Config) -> tuple[Config, int]:
         "vision": tokenizers.vision.architecture.shape,
         "audio": AudioShape(levels=tokenizers.audio.levels, codebook_size=tokenizers.audio.codebook_size),
     }
-    added = {}
+    added: dict[str, Settings] = {}
     for kind, tokenizer in MEDIA_TOKENIZERS.items():
         settings = getattr(tokenizers, kind)
         if not getattr(config.model, kind) and (

@@ -22,7 +22,7 @@ from megatron_ernie.model.settings import ModelSettings
 log = logging.getLogger(__name__)
 
 LONGEST_SEQUENCE = 8192
-DIMENSIONS = {
+DIMENSIONS: dict[str, list[tuple[float, float, float]]] = {
     "Fewer layers": [(0.5, 1, 1), (0.75, 1, 1)],
     "Fewer experts": [(1, 0.25, 1), (1, 0.5, 1), (1, 0.75, 1)],
     "A lower top-k": [(1, 1, 0.125), (1, 1, 0.25), (1, 1, 0.5)],

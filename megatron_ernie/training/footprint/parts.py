@@ -132,7 +132,7 @@ class Parts:
             ep * self.wanting(model.experts // ep),
         )
         copied = width == 2 and not fp8  # The router's input, in fp32.
-        saved = 2 * self.hidden * copied + self.hidden * bool(not copied or shared or (ep == 1 and not in_fp8))
+        saved: float = 2 * self.hidden * copied + self.hidden * bool(not copied or shared or (ep == 1 and not in_fp8))
         saved += self.rows * (4 * model.experts + self._row(2 * shared, fp8) + self._row(shared, fp8))
         saved += choices * (8 + self._row(2 * inner, fp8 or in_fp8)) + tokens * top_k * 8
         saved += tokens * self._row(hidden, fp8 or in_fp8) * (ep > 1 or in_fp8)
