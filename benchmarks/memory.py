@@ -35,7 +35,7 @@ def run(options: Options) -> Iterator[Result]:
     batch = batch_from_tokens(tokens.to(device))
 
     def stepper(settings: MemorySettings) -> Callable[[], object]:
-        keeper = Keeper(settings, device)
+        keeper = Keeper(settings, device, reserve=trainer.keeper.reserve)
         if settings.offload and not on_gpu:
             # The work that the host does beside a card with room, without the meter that simulates one.
             keeper.offload = Offload(Room(device, 2**50))

@@ -18,13 +18,20 @@ Compute = Callable[[Tensor], Tensor]
 
 
 class Keeper:
-    """Without a device, or on a CPU without a budget, memory is not watched."""
+    """Without a device, or on a CPU without a budget, memory is not watched.
+
+    From a micro-batch's sequences and length, `reserve` gives the most bytes that a block or a head allocates.
+    """
 
     def __init__(
-        self, settings: MemorySettings, device: torch.device | None = None, resident: Iterable[Tensor] = ()
+        self,
+        settings: MemorySettings,
+        device: torch.device | None = None,
+        resident: Iterable[Tensor] = (),
+        reserve: Callable[[int, int], int] = lambda *_: 0,
     ) -> None:
         budget = None if settings.budget_gib is None else int(settings.budget_gib * GIB)
-        self.settings = settings
+        self.settings, self.reserve = settings, reserve
         self.room = Room(device, budget, resident) if device and (budget or device.type == "cuda") else None
         self.offload = Offload(self.room) if self.room and settings.offload else None
         self.compressor: Compressor | None = None
@@ -33,14 +40,19 @@ class Keeper:
         self.recalled: list[Tensor] | None = None
         """While it runs again, the same."""
 
+    @property
+    def moved_gib(self) -> float:
+        """To the host, in the latest step."""
+        return self.offload.moved / GIB if self.offload else 0.0
+
     @contextmanager
-    def step(self, reserve: Callable[[], int]) -> Iterator[None]:
-        """Around all passes of a step. `reserve` gives the most bytes that a block or a head allocates."""
+    def step(self, sequences: int, length: int) -> Iterator[None]:
+        """Around all passes of a step, whose largest micro-batch has that size."""
         with ExitStack() as stack:
             if self.room:
                 stack.enter_context(self.room.step())
             if self.offload:
-                stack.enter_context(self.offload.step(reserve()))
+                stack.enter_context(self.offload.step(self.reserve(sequences, length)))
             yield
 
     def begin(self, due: int) -> None:
@@ -70,6 +82,14 @@ class Keeper:
     def feed_forward(self, module: nn.Module, compute: Compute, x: Tensor) -> Tensor:
         """`compute(x)`, which is a block's experts or MLP."""
         return self._twice(module, compute, self.exact(x)) if self.settings.recompute == "selective" else compute(x)
+
+    def note_choice(self, expert_ids: Tensor) -> None:
+        if self.noted is not None:
+            self.noted.append(expert_ids)
+
+    def recall_choice(self) -> Tensor | None:
+        """While a part runs again, the experts that it chose the first time."""
+        return self.recalled.pop() if self.recalled else None
 
     def exact(self, tensor: Tensor) -> Tensor:
         """`tensor`, which will not be stored in FP8."""

@@ -27,6 +27,7 @@ class MemorySettings(Settings):
     expandable_segments: bool = True
     """Let CUDA's allocator remap pages, against fragmentation. A choice in `PYTORCH_ALLOC_CONF` comes first."""
 
-    def expert_parts(self, choices: int, even_load: int) -> int:
-        """In how many parts a rank's experts take `choices` pairs."""
+    def expert_parts(self, choices: int | None, even_load: int) -> int:
+        """In how many parts a rank's experts take `choices` pairs. None is the even load."""
+        choices = even_load if choices is None else choices
         return max(1, -(-choices // (self.expert_rows or max(2 * even_load, 4096))))

@@ -113,23 +113,19 @@ class MixtureOfExperts(nn.Module):
         return routed if shared is None else routed + shared
 
     def _route(self, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
-        number, subnet, keeper = self.router.number, rows.subnet, rows.keeper
+        number, subnet = self.router.number, rows.subnet
         top_k = subnet.experts_per_token or self.settings.experts_per_token
         allowed = None if subnet.experts is None else subnet.experts[number]
-        if keeper.recalled:  # In recomputation the choice stands, and has been counted.
-            return self.router.choose(x, top_k, allowed, keeper.recalled.pop())
+        if (chosen := rows.keeper.recall_choice()) is not None:  # In recomputation it stands, and has been counted.
+            return self.router.choose(x, top_k, allowed, chosen)
         replayed = None if rows.own.experts is None else rows.own.experts[0, :, number, :top_k]
         expert_ids, weights = self.router(x, rows.own.real[0], top_k, allowed, replayed)
-        for record in (rows.choices, keeper.noted):
-            if record is not None:
-                record.append(expert_ids)
+        rows.note_choice(expert_ids)
         return expert_ids, weights
 
     def _run_experts(self, arrived: tuple[Tensor, ...], dispatch: Dispatch, even_load: int, rows: Rows) -> Tensor:
         """An oversized batch runs in parts, which bounds the workspace and lets offload move what each has saved."""
-        count = rows.keeper.settings.expert_parts(
-            even_load if dispatch.choices is None else dispatch.choices, even_load
-        )
+        count = rows.keeper.settings.expert_parts(dispatch.choices, even_load)
         if count == 1:
             return self.experts(*arrived, dispatch.choices)
         x, ids, weights = (tensor.chunk(count) for tensor in arrived)

@@ -77,6 +77,11 @@ class Rows:
         by_rank = is_media.view(-1, self.count)
         return by_rank.argsort(stable=True)[:, : max(1, self.count - int(by_rank.sum(1).min()))]
 
+    def note_choice(self, expert_ids: Tensor) -> None:
+        self.keeper.note_choice(expert_ids)
+        if self.choices is not None:
+            self.choices.append(expert_ids)
+
     def add_loss(self, term: str, value: Tensor) -> None:
         self.losses[term] = self.losses[term] + value if term in self.losses else value
 

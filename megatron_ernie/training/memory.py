@@ -1,14 +1,18 @@
-"""Whether a job can fit, and what to change if it cannot."""
+"""Whether a job can fit, what to change if it cannot, and how much room its steps need."""
 
 import os
-from dataclasses import replace
+from collections.abc import Iterable
+from functools import cache, partial
 
 import torch
+from torch import Tensor
 
 from ernie_kernels import backend
 from megatron_ernie.errors import UserError
+from megatron_ernie.memory.keeper import Keeper
 from megatron_ernie.memory.room import GIB, Shortage, format_bytes
 from megatron_ernie.parallel.device import host_memory
+from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.training.footprint.parts import Parts, Setup
 from megatron_ernie.training.footprint.state import LEAST_BYTES, Weights
 from megatron_ernie.training.footprint.step import Held, Step, class_shares
@@ -72,9 +76,16 @@ def remedy(config: Config, held: Held, vocab_size: int) -> str:
     )
 
 
-def largest_part(setup: Setup, sequences: int, length: int) -> int:
-    """A generous bound on what any one block or head allocates in either pass, with even routing and any media."""
-    parts = Parts(replace(setup, shares={"video>text": 1}), sequences, length)
+def build_keeper(config: Config, vocab_size: int, mesh: Mesh, precision: str, resident: Iterable[Tensor]) -> Keeper:
+    """For a trainer whose weights, gradients and optimizer state are `resident`."""
+    node, on_gpu, costliest = mesh.ep_within.size, mesh.device.type == "cuda", {"video>text": 1}
+    setup = Setup(config.model, vocab_size, precision, mesh.layout, config.memory, node, on_gpu, costliest)
+    return Keeper(config.memory, mesh.device, resident, cache(partial(_largest_part, setup)))
+
+
+def _largest_part(setup: Setup, sequences: int, length: int) -> int:
+    """A generous bound on what any one block or head allocates in either pass, with even routing."""
+    parts = Parts(setup, sequences, length)
     blocks = [parts.dense] * bool(setup.model.dense_layers) + [parts.sparse]
     return int(2 * max(part.saved + part.working for part in (parts.first, *blocks, parts.last)) + parts.tables)
 

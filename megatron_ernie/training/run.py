@@ -114,6 +114,8 @@ class Run:
             )
         learned = {"tokens": before.tokens + tokens, "running_losses": dict(self.trainer.balance.running)}
         self.position = self._after(before).model_copy(update=learned)
+        if not metrics["offloaded_gib"]:
+            del metrics["offloaded_gib"]
         if self.config.model.vision:
             metrics["vision_level"] = self.position.vision_level
         speed = {"tokens": self.position.tokens, "tokens_per_s": tokens / seconds, "data_wait": waited / seconds}

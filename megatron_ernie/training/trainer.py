@@ -5,11 +5,8 @@ from dataclasses import replace
 from statistics import fmean
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_ernie.memory.keeper import Keeper
-from megatron_ernie.memory.room import GIB
 from megatron_ernie.model.backbone import Backbone
 from megatron_ernie.model.initialize import initialize
 from megatron_ernie.model.subnet import WHOLE, Subnet
@@ -20,8 +17,7 @@ from megatron_ernie.parallel.zero import MOMENTS, ZeroAdamW
 from megatron_ernie.sequence.batch import Batch
 from megatron_ernie.training.balance import LossBalance
 from megatron_ernie.training.elastic import draw_subnet
-from megatron_ernie.training.footprint.parts import Setup
-from megatron_ernie.training.memory import largest_part
+from megatron_ernie.training.memory import build_keeper
 from megatron_ernie.training.passes import Passes
 from megatron_ernie.training.recipe import Recipe, Stage
 from megatron_ernie.training.routers import Routers
@@ -41,16 +37,7 @@ class Trainer:
         freeze(self.model, config.train.freeze)
         check_patterns(self.model, config, mesh)
         self.optimizer = ZeroAdamW(self.model.units(), mesh)
-        self.keeper = Keeper(config.memory, mesh.device, self.optimizer.tensors())
-        self.setup = Setup(
-            config.model,
-            vocab_size,
-            precision,
-            mesh.layout,
-            config.memory,
-            mesh.ep_within.size,
-            mesh.device.type == "cuda",
-        )
+        self.keeper = build_keeper(config, vocab_size, mesh, precision, self.optimizer.tensors())
         self.routers = Routers(self.model, mesh, config.train.freeze)
         self.balance = LossBalance(config.balance)
         self.terms = loss_terms(config.model)
@@ -63,7 +50,8 @@ class Trainer:
         sums, grad_norm = self.accumulate(batch.split(stage.micro_batch), subnet, factors, totals)
         self._update(step, lr, grad_norm)
         usage = self.routers.rebalance(stage.bias_speed, subnet)
-        others = usage | {"grad_norm": grad_norm, "tokens": totals[-2], "pairs": totals[-1]}
+        offloaded = self.mesh.sum(sums.new_full((), self.keeper.moved_gib))
+        others = usage | {"grad_norm": grad_norm, "offloaded_gib": offloaded, "tokens": totals[-2], "pairs": totals[-1]}
         means, metrics = self._measure(sums, totals, factors, others)
         self.balance.update({name: means[name] for name in config.model.modalities if name in means})
         return metrics | {"lr": lr}
@@ -117,7 +105,7 @@ class Trainer:
 
     def _run(self, micro_batches: list[Batch], subnet: Subnet, scales: dict[str, Tensor] | None = None) -> Tensor:
         on_grads = self.optimizer.reduce if scales else None
-        with self.keeper.step(lambda: largest_part(self.setup, *micro_batches[0].tokens.shape)):
+        with self.keeper.step(*micro_batches[0].tokens.shape):
             return Passes(self.model, self.mesh, micro_batches, subnet, scales, on_grads, self.keeper).run()
 
     def _factors(self, stage: Stage, balance: LossBalance) -> dict[str, float]:
@@ -136,19 +124,15 @@ class Trainer:
         self, sums: Tensor, totals: Tensor, factors: dict[str, float], others: dict[str, Tensor]
     ) -> tuple[dict[str, float], Metrics]:
         """The mean of each term that had a target, and the metrics. This is a one-rank step's only host sync."""
-        count, offload = len(self.terms), self.keeper.offload
-        sums = F.pad(sums, (0, 1), value=offload.moved / GIB if offload else 0)
+        count = len(self.terms)
         values = torch.cat([self.mesh.sum(sums), totals[:count], *(each.double()[None] for each in others.values())])
         host = values.tolist()
-        offloaded = host.pop(count)
         means = {term: host[n] / host[count + n] for n, term in enumerate(self.terms) if host[count + n]}
         metrics = {"loss": sum((factors[term] * mean for term, mean in means.items() if term in factors), 0.0)}
         for name in (name for name in self.config.model.modalities if name in means):
             metrics[f"loss/{name}"] = means.get(f"plain {name}", means[name])
         if depths := [means[term] for term in text_terms(self.config.model)[1:] if term in means]:
             metrics["loss/mtp"] = fmean(depths)
-        if offloaded:
-            metrics["offloaded_gib"] = offloaded
         return means, metrics | dict(zip(others, host[2 * count :], strict=True))
 
     def _update(self, step: int, lr: float, grad_norm: Tensor) -> None:

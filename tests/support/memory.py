@@ -54,7 +54,7 @@ def take_step(world, config, batch, step=1, measure=False, device=CPU):
     with meter if measure else nullcontext():
         metrics = trainer.step(batch, step)
     offload = trainer.keeper.offload
-    offloaded_gib = metrics.pop("offloaded_gib", 0)
+    offloaded_gib = metrics.pop("offloaded_gib")
     return Taken(
         metrics,
         offloaded_gib,

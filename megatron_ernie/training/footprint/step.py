@@ -78,12 +78,12 @@ class Step:
                 for name, passes in part.sent.items():
                     sent[name] += batches * count * sum(passes)
             sent["pp"] += batches * parts.hidden * (2 * layout.vp - contents.first - contents.last)
-        # The gradient norm, the losses with the offloaded bytes, their weights, and the experts' counts, in 64 bits.
+        # The gradient norm, the offloaded bytes, the losses, their weights, and the experts' counts, in 64 bits.
         terms, routers = len(loss_terms(model)), model.layers - model.dense_layers
         for name, size, sums in (
             ("dp", self.dp, [terms + 2]),
-            ("stage", self.ranks // layout.pp, [1, terms + 1, contents.sparse * model.experts]),
-            ("pp", layout.pp, [1, terms + 1, routers * model.experts]),
+            ("stage", self.ranks // layout.pp, [1, 1, terms, contents.sparse * model.experts]),
+            ("pp", layout.pp, [1, 1, terms, routers * model.experts]),
         ):
             sent[name] += sum(16 * count * (size - 1) // size for count in sums)
         return {name: size for name, size in sent.items() if size}
