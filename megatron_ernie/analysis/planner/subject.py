@@ -4,6 +4,7 @@ from pathlib import Path
 
 from megatron_ernie.checkpoint.stored import open_model
 from megatron_ernie.sequence.shapes import AudioShape
+from megatron_ernie.settings import Settings
 from megatron_ernie.tokenizers.bundle import MEDIA_TOKENIZERS
 from megatron_ernie.tokenizers.text import load_text_tokenizer
 from megatron_ernie.training.launch import check_audio_levels
