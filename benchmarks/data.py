@@ -50,7 +50,7 @@ VOCABULARY, DOCUMENT, CORPUS = 8192, 2500, 2_000_000
 SEQ_LEN, SEQUENCES = 8192, 8
 HUGE_SHARDS, HUGE_TOKENS, HUGE_DOCUMENT = 10_000, 2 * 10**12, 1000
 OPEN_FILES = 256
-MOSTLY_MEDIA = dict(zip(CLASSES, (24, 7, 6, 3, 22, 35, 3, 0), strict=True))
+MOSTLY_MEDIA = dict(zip(CLASSES, (24, 7, 6, 3, 22, 35, 3, 0, 0), strict=True))
 """The mixture of examples/tiny.yaml. Unweighted, three quarters of the positions here are text."""
 MODEL = {
     "layers": 4,

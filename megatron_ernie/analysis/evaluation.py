@@ -41,8 +41,8 @@ def measure_loss(
         )
     with model.mesh.world.together():
         stream = data.stream(model.tokenizers, seq_len, model.settings.frame_window)
-        # With media, the loss on text is also that on captions, whose bytes are not counted.
-        bytes_per_token = _bytes_per_token(model, data) if set(data.modalities) == {"text"} else None
+        # The loss on text is also that on captions and chats, whose bytes are not counted.
+        bytes_per_token = _bytes_per_token(model, data) if data.is_plain_text else None
     if stream is None:
         raise UserError("--data holds nothing to score. Name files of texts, media or tasks.")
     results = mean_losses(model, valid_batches(model, stream, seq_len, limit, progress))
@@ -104,7 +104,10 @@ def measure_wer(
 
 def task_requests(model: Model, tasks: Sequence[Task], max_tokens: int, stop: Sequence[str]) -> list[Request]:
     """To continue each prompt greedily. One that does not fit is refused."""
-    return [Request(_prompt_ids(model, task), max_tokens=max_tokens, temperature=0, stop=stop) for task in tasks]
+    return [
+        Request(_prompt_ids(model, task), inputs=task.inputs, max_tokens=max_tokens, temperature=0, stop=stop)
+        for task in tasks
+    ]
 
 
 def measure_accuracy(
@@ -120,7 +123,7 @@ def measure_accuracy(
 
 
 def _prompt_ids(model: Model, task: Task) -> list[int]:
-    ids = model.tokenizer.encode_prompt(task.prompt)
+    ids = task.prompt_ids(model.tokenizer)
     if len(ids) >= model.max_length:
         raise UserError(
             f"{task.where}: the prompt takes {len(ids):,} tokens, which leaves no room for an answer in the model's "

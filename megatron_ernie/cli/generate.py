@@ -31,6 +31,7 @@ def generate(
     prompt: Annotated[str | None, Option(metavar="TEXT", help="The text to continue, draw or say.")] = None,
     prompts: Prompts = None,
     inputs: Inputs = None,
+    chat: Annotated[bool, Option("--chat", help="Send inputs and prompt as a user's turn of a chat.")] = False,
     to: Annotated[str, Option(metavar="text|image|video|audio", help="What to generate.")] = "text",
     out: Out = None,
     max_tokens: MaxTokens = Request.max_tokens,
@@ -72,12 +73,17 @@ def generate(
         model, device=device, precision=precision, tp=tp, ep=ep, cuda_graphs=cuda_graphs, max_batch=max_batch,
         layers=layers, experts=experts, experts_per_token=experts_per_token,
     )  # fmt: skip
-    results = loaded.generate_each(requests)
+    results = loaded.generate_each(map(_as_chat, requests) if chat else requests)
     if loaded.mesh.world.leads:
         output.write(requests, results, loaded.max_length)
     else:
         for _ in results:
             pass
+
+
+def _as_chat(request: Request) -> Request:
+    content = [*({"path": file.path} for file in request.input_files), request.prompt]
+    return replace(request, prompt="", inputs=(), messages=[{"role": "user", "content": content}])
 
 
 def _texts(prompt: str | None, file: Path | None) -> list[str]:

@@ -10,13 +10,14 @@ from megatron_ernie.data.entries import Entry
 from megatron_ernie.data.holdings import Indexing
 from megatron_ernie.data.indexing.encoded import MediaEncoder, Store
 from megatron_ernie.data.indexing.index import Index
-from megatron_ernie.data.indexing.parts import MediaShard
+from megatron_ernie.data.indexing.parts import CHAT, MediaShard
 from megatron_ernie.data.indexing.shard import Shard
 from megatron_ernie.data.streaming.classes import Selection
 from megatron_ernie.data.streaming.documents import Composer
 from megatron_ernie.data.streaming.indexed import IndexedCorpus
 from megatron_ernie.data.streaming.mixture import Source, select
 from megatron_ernie.data.streaming.packing import whole_numbers
+from megatron_ernie.tokenizers.chat import chat_fingerprint
 
 if TYPE_CHECKING:
     from megatron_ernie.tokenizers.bundle import Tokenizers
@@ -100,4 +101,6 @@ def _media_keys(sources: Sequence[Sequence[Selection]], tokenizers: "Tokenizers"
         return []
     contents = [[(sum(shard.content for shard in shards), *rest) for shards, *rest in each] for each in sources]
     fingerprints = [tokenizers.text.fingerprint, *(each.fingerprint() for each in tokenizers.media().values())]
+    if any(selection.group == CHAT for each in sources for selection in each):
+        fingerprints.append(chat_fingerprint(tokenizers.text))
     return [contents, variants, fingerprints]

@@ -142,7 +142,7 @@ class Entries:
         firsts = (each.record(0) for each in valid.catalogs if each.content in contents)
         both = [
             *(file.path for file in valid.files if file.survey.content in contents),
-            *(item.file.path for record in firsts for item in record.items),
+            *(record.items[0].file.path if record.items else repr(record.parts[0])[:60] for record in firsts),
             *(each.folder for each in valid.prepared if each in train.prepared),
         ]
         if both:

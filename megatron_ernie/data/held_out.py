@@ -41,17 +41,19 @@ class HeldOut:
     ) -> None:
         self._text_key, self._direction, cache = text_key, direction, cache_folder(cache_dir)
         found = [find(pattern, "--data", cache, text_key) for pattern in source_paths(patterns, "--data")]
-        paths = distinct(each.texts for each in found)
-        self.tasks = {path: list(read_tasks(path)) for path in paths if holds_tasks(path, text_key)}
+        texts, records = distinct(each.texts for each in found), distinct(each.records for each in found)
+        self.tasks = {path: list(read_tasks(path)) for path in records if holds_tasks(path, text_key)}
 
-        texts, report = [path for path in paths if path not in self.tasks], stage(progress, "Reading")
+        report = stage(progress, "Reading")
         record = cache / "surveys" / digest([str(path.absolute()) for path in texts], text_key)
         self.texts = survey_files(texts, text_key, record, lambda done: report(done / len(texts))) if texts else []
-        catalogs = open_catalogs(distinct(each.records for each in found), cache, report)
+        catalogs = open_catalogs([path for path in records if path not in self.tasks], cache, report)
         self.prepared = list(map(Prepared, distinct(each.prepared for each in found)))
         self._held = Holdings(self.texts, catalogs, self.prepared)
         self.modalities = self._held.modalities
         """Of all but the tasks. Captions count as text."""
+        self.is_plain_text = self.modalities == {"text"} and not any(each.has_chats for each in catalogs)
+        self.is_plain_text &= not any("chat" in each.fingerprints for each in self.prepared)
         settings = DataSettings.model_validate({"train": patterns, "text_key": text_key})
         self._indexing = Indexing(settings, cache, progress)
 

@@ -19,6 +19,7 @@ from megatron_ernie.data.reading.files import find_files
 from megatron_ernie.data.reading.formats import RECORD_FORMATS, format_of
 from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.sequence.shapes import Modality
+from megatron_ernie.tokenizers.chat import chat_fingerprint
 
 if TYPE_CHECKING:
     from megatron_ernie.tokenizers.bundle import Tokenizers
@@ -62,7 +63,7 @@ def find(pattern: str, key: str, cache: Path, text_key: str) -> Found:
     found = Found([], [], [])
     is_builtin = pattern in builtin.NAMES
     for path in builtin.builtin_files(pattern, cache, text_key) if is_builtin else find_files(pattern, key):
-        (found.records if format_of(path) in RECORD_FORMATS else found.texts).append(path)
+        (found.records if format_of(path, text_key) in RECORD_FORMATS else found.texts).append(path)
     return found
 
 
@@ -97,13 +98,14 @@ class Indexing:
     def media(self, groups: Sequence[tuple[Holdings, int]], tokenizers: "Tokenizers") -> list[list[MediaShard]]:
         prepared = [[shard for each in held.prepared for shard in each.index_media(tokenizers)] for held, _ in groups]
         shapes = {kind: tokenizer.shape.model_dump() for kind, tokenizer in tokenizers.media().items()}
-        jobs, entries = {}, []
+        jobs, entries, chat = {}, [], [chat_fingerprint(tokenizers.text)]
         for held, cutoff in groups:
             variants = self.settings.media_variants if cutoff < DRAWS else 1
             for folder in held.prepared if variants > 1 else ():
                 folder.check_mirroring(self.settings.mirror_images)
             about = tokenizers.text.fingerprint, shapes, variants
-            entries.append([(self.cache / "media" / digest(each.key, about), each) for each in held.catalogs])
+            keys = [digest(each.key, about, *chat * each.has_chats) for each in held.catalogs]
+            entries.append([(self.cache / "media" / key, each) for key, each in zip(keys, held.catalogs, strict=True)])
             for entry, catalog in entries[-1]:
                 jobs[entry] = Job(catalog.size, partial(_tabulate, catalog, Tabulator(tokenizers, variants)))
         provide(jobs, stage(self.progress, "Indexing"))

@@ -16,7 +16,6 @@ from megatron_ernie.data.reading.formats import RECORD_FORMATS, Format, format_o
 from megatron_ernie.data.reading.megatron import MegatronPair
 from megatron_ernie.data.reading.readers import read_documents
 from megatron_ernie.data.reading.records import read_records
-from megatron_ernie.data.reading.tasks import holds_tasks, read_tasks
 from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import MediaFile
 from megatron_ernie.media.pixels import read_shots
@@ -49,7 +48,7 @@ def inspect_files(pattern: str, text_key: str, complain: Complain) -> Iterator[F
 
 
 def _inspect(path: Path, text_key: str, complain: Complain) -> Iterator[Finding]:
-    format = format_of(path)
+    format = format_of(path, text_key)
     assert format is not None
     if format is Format.MEDIA:
         for record in read_records(path, complain):
@@ -64,8 +63,7 @@ def _inspect(path: Path, text_key: str, complain: Complain) -> Iterator[Finding]
     elif format is Format.MEGATRON:
         counts = {"documents": sum(len(starts) for starts, _ in MegatronPair(path).documents())}
     else:
-        documents = read_tasks(path) if holds_tasks(path, text_key) else read_documents(path, text_key)
-        counts = {"documents": sum(1 for _ in documents)}
+        counts = {"documents": sum(1 for _ in read_documents(path, text_key))}
     yield {"path": str(path), "format": format.value} | counts
 
 

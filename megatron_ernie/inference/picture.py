@@ -34,7 +34,7 @@ class PictureStream(Stream):
         self.totals: list[Tensor] = []
         self.bits: list[np.ndarray] = []
 
-        dropped = prompt._replace(ids=[stored.tokenizer.start_id])
+        dropped = prompt.dropped(stored.tokenizer.start_id)
         prompts = [prompt, dropped] if request.guidance != 1 and prompt.ids != dropped.ids else [prompt]
         lanes = [Lane([*each.parts, blank], each.length + self.area, each.length + blank.length) for each in prompts]
         super().__init__(request, prompt, lanes)

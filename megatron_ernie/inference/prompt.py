@@ -3,7 +3,7 @@
 import operator
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,23 +18,29 @@ from megatron_ernie.media.sound import count_samples, read_sound
 from megatron_ernie.model.refiner import Refiner
 from megatron_ernie.sequence.document import VOICE_FRAMES, Document, Heard, Piece, Seen
 from megatron_ernie.sequence.shapes import HOP, SAMPLE_RATE, Modality, audio_frames
+from megatron_ernie.tokenizers.chat import Turn, encode_question
 
 LONGEST_TOKEN = 1024
 """More characters than any token has. It lets a huge text be refused without tokenizing it."""
 
 
 class Prompt(NamedTuple):
-    media: list[Seen | Heard]
+    before: list[Seen | Heard | Piece]
+    """Media, and in a conversation the text before each."""
     ids: list[int]
     notes: tuple[str, ...] = ()
 
     @property
     def length(self) -> int:
-        return sum(part.length for part in self.media) + len(self.ids)
+        return sum(part.length for part in self.before) + len(self.ids)
 
     @property
     def parts(self) -> Document:
-        return [*self.media, Piece(np.array(self.ids), len(self.ids), trained=False)]
+        return [*self.before, _piece(self.ids)]
+
+    def dropped(self, start_id: int) -> "Prompt":
+        """Without its text, for guidance."""
+        return Prompt([part for part in self.before if not isinstance(part, Piece)], [start_id])
 
 
 class Reader:
@@ -48,13 +54,15 @@ class Reader:
     def prompt(self, request: Request) -> Prompt:
         """It fits in the model."""
         self._require(request.to, f"generate {request.to}")
-        prompt, limit = Prompt([], _prompt_ids(request, self.stored)), self.stored.max_length
-        for file in request.input_files:
-            part, notes = self._input(file)
-            prompt = Prompt([*prompt.media, part], prompt.ids, prompt.notes + notes)
-            if prompt.length > limit:
+        turns, limit = request.turns(), self.stored.max_length
+        *before, ids = _chat(turns, self.stored) if turns else (*request.input_files, _prompt_ids(request, self.stored))
+        prompt = Prompt([], ids)
+        for each in before:
+            part, notes = (_piece(each), ()) if isinstance(each, list) else self._input(each)
+            prompt = Prompt([*prompt.before, part], ids, prompt.notes + notes)
+            if prompt.length > limit and not isinstance(each, list):
                 raise UserError(
-                    f"with {file}, the inputs and the prompt take {prompt.length:,} positions, and the model's "
+                    f"with {each}, the inputs and the prompt take {prompt.length:,} positions, and the model's "
                     f"max_length is {limit:,}. Give fewer or shorter ones."
                 )
         return prompt
@@ -101,6 +109,22 @@ class Reader:
 def sound_fits(header: Header, max_length: int) -> bool:
     """With the start token that follows it."""
     return audio_frames(count_samples(header)) < max_length
+
+
+def _piece(ids: list[int]) -> Piece:
+    return Piece(np.array(ids), len(ids), trained=False)
+
+
+def _chat(turns: list[Turn], stored: StoredModel) -> list[Any]:
+    """Lists of ids and the files between them. Ids come last."""
+    limit = f"the model's max_length is {stored.max_length:,} tokens. Shorten them."
+    characters = sum(len(part) for turn in turns for part in turn.parts if isinstance(part, str))
+    if characters > LONGEST_TOKEN * stored.max_length:
+        raise UserError(f"the messages have {characters:,} characters, and {limit}")
+    parts = encode_question(stored.tokenizer, turns)
+    if (tokens := sum(len(part) for part in parts if isinstance(part, list))) > stored.max_length:
+        raise UserError(f"the messages have {tokens:,} tokens, and {limit}")
+    return parts if parts and isinstance(parts[-1], list) else [*parts, [stored.tokenizer.start_id]]
 
 
 def _prompt_ids(request: Request, stored: StoredModel) -> list[int]:

@@ -1,12 +1,14 @@
 """What the engine is asked, and what it answers. This module imports no torch."""
 
+import json
 import math
+import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import MediaFile, modality_of
@@ -15,6 +17,8 @@ from megatron_ernie.sequence.shapes import MODALITIES, TIME_STRIDE, Grid, Modali
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
+
+    from megatron_ernie.tokenizers.chat import Turn
 
 File = str | Path | MediaFile
 FinishReason = Literal["end", "stop", "max_tokens", "max_length"]
@@ -56,6 +60,8 @@ class Request:
     _: KW_ONLY
     inputs: File | Iterable[File] = ()
     """Images, videos and sounds, which the model reads before the prompt."""
+    messages: Sequence[Mapping[str, Any]] | None = None
+    """In place of the prompt and the inputs: a conversation as in a chat file, which the assistant continues."""
     to: Modality = "text"
     max_tokens: int = 128
     """The most tokens of text, or frames of sound at 12.5 a second."""
@@ -93,6 +99,25 @@ class Request:
         if "" in self.stop_strings:
             raise UserError("a stop string is empty, and would end the text before it begins. Remove it.")
         self._check_media()
+        if self.turns() and (len(self.prompt) or self.input_files):
+            raise UserError("messages take the place of the prompt and the inputs. Put those in a turn's content.")
+
+    def turns(self) -> "list[Turn]":
+        """Those of `messages`, whose media are `MediaFile`s."""
+        if self.messages is None:
+            return []
+        from megatron_ernie.data.reading.chats import turns_in
+
+        try:
+            messages = json.loads(json.dumps(self.messages, default=os.fspath))
+        except (TypeError, ValueError) as error:
+            raise UserError(f"messages may hold only lists, dicts, texts and paths ({error}).") from error
+        turns = turns_in(messages, "the request", lambda path, _: media_file(path))
+        if any(role == "assistant" and not all(isinstance(part, str) for part in parts) for role, parts in turns):
+            raise UserError("a request cannot hold media in a turn of the assistant. Show them in a user's turn.")
+        if turns[-1].role == "assistant":
+            raise UserError("the messages end with a turn of the assistant. End with the turn that it should answer.")
+        return turns
 
     def _check_media(self) -> None:
         if isinstance(self.inputs, Iterable) and not isinstance(self.inputs, str):

@@ -34,7 +34,7 @@ class HuggingFaceTokenizer:
     """A `TextTokenizer` from the text of a tokenizer.json. It has no dropout, so seeds change nothing.
 
     `config` (the chat template and the like) and `generation` (transformers' defaults for sampling) are saved with it.
-    Of them, we use only the ids that end generation.
+    Of them, we use only the template and the ids that end generation.
     """
 
     dropout = 0.0
@@ -52,10 +52,11 @@ class HuggingFaceTokenizer:
         self.end_ids = tuple(dict.fromkeys([end_id, *self.generation.get("eos_token_id", ())]))
         self.fingerprint = hashlib.sha256(f"{start_id} {end_id} {definition}".encode()).hexdigest()
         self._definition = definition
-        self._tokenizer = _without_randomness_or_limits(definition)
-        _keep_special_spellings_as_text(self._tokenizer, {start_id, end_id})
+        self.literal = _without_randomness_or_limits(definition)
+        """As documents are read: it makes no special token."""
+        _keep_special_spellings_as_text(self.literal, {start_id, end_id})
         # Ids may have gaps, so counting the tokens is not enough.
-        self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
+        self.vocab_size = max(self.literal.get_vocab().values()) + 1
 
     def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
         return type(self), (self._definition, self.start_id, self.end_id, self.config, self.generation)
@@ -83,7 +84,7 @@ class HuggingFaceTokenizer:
         )
 
     def save(self, folder: str | Path) -> None:
-        spell = self._tokenizer.id_to_token
+        spell = self.literal.id_to_token
         # This class takes tokenizer.json as it is. A model's own class would rebuild it by that model's rules.
         config = {"tokenizer_class": "PreTrainedTokenizerFast", **self.config}
         config |= {"bos_token": spell(self.start_id), "eos_token": spell(self.end_id)}
@@ -95,27 +96,27 @@ class HuggingFaceTokenizer:
         Path(folder, DEFINITION).write_bytes(self._definition.encode())
 
     def encode(self, texts: Sequence[str], seeds: Sequence[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
-        encodings = self._tokenizer.encode_batch_fast([_mended(text) for text in texts], add_special_tokens=False)
+        encodings = self.literal.encode_batch_fast([_mended(text) for text in texts], add_special_tokens=False)
         lengths = np.array([len(encoding) for encoding in encodings], np.int64)
         return np.fromiter(itertools.chain.from_iterable(encoding.ids for encoding in encodings), np.int32), lengths
 
     def encode_prompt(self, text: str) -> list[int]:
-        ids = self._unaltered.encode(_mended(text)).ids
+        ids = self.unaltered.encode(_mended(text)).ids
         lacks_start = self.config.get(ALWAYS_STARTS) and ids[:1] != [self.start_id]
         return [self.start_id, *ids] if lacks_start or not ids else ids
 
     @property
     def adds_start_itself(self) -> bool:
         """Whether `encode_prompt` begins with a start token that transformers would not put there."""
-        return self.encode_prompt("a") != self._unaltered.encode("a").ids
+        return self.encode_prompt("a") != self.unaltered.encode("a").ids
 
     @cached_property
-    def _unaltered(self) -> Tokenizer:
+    def unaltered(self) -> Tokenizer:
         """As transformers runs it: it reads special tokens in the text, and adds those of its template."""
         return _without_randomness_or_limits(self._definition)
 
     def decode(self, ids: Sequence[int] | np.ndarray) -> str:
-        return self._tokenizer.decode(bpe.checked_ids(ids, self.vocab_size), skip_special_tokens=True)
+        return self.literal.decode(bpe.checked_ids(ids, self.vocab_size), skip_special_tokens=True)
 
 
 def _without_randomness_or_limits(definition: str) -> Tokenizer:

@@ -16,18 +16,18 @@ _UNBROKEN = 256
 _REPEATED_RUN = 30
 
 
-def text_flaw(text: str, letters: np.ndarray, settings: HeuristicSettings, with_media: bool) -> Flaw | None:
-    """The first rule that `text` breaks. Beside media it may be as short as a label, an emoji or nothing."""
+def text_flaw(text: str, letters: np.ndarray, settings: HeuristicSettings, is_terse: bool) -> Flaw | None:
+    """The first rule that `text` breaks. If it `is_terse`, as a caption or a chat is, it may be a mere label or a sum."""
     if settings.max_characters and len(text) > settings.max_characters:
         return "too long", f"{len(text):,} characters"
-    if not with_media and len(letters) < settings.min_letters:
+    if not is_terse and len(letters) < settings.min_letters:
         return "too short", f"{len(letters)} letters"
     if not text.strip():
         return None
     codes = code_points(text)
     if (share := len(_GARBLED.findall(text)) / len(text)) > settings.max_garbled_share:
         return "garbled", f"{share:.0%} of its characters"
-    if not with_media and (share := _letter_share(codes)) < settings.min_letter_share:
+    if not is_terse and (share := _letter_share(codes)) < settings.min_letter_share:
         return "mostly symbols", f"{share:.0%} letters and digits"
     if (share := _unbroken_share(codes)) > settings.max_unbroken_share:
         return "unbroken", f"{share:.0%} in long runs without a space"

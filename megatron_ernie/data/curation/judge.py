@@ -38,9 +38,10 @@ class Judge:
         """Its note and its uint64 keys. A document that is removed has no keys, so it makes no other a copy."""
         content, text = document.content, document.text
         letters = letters_of(text if self._needs_letters else "")
+        is_chat = not isinstance(content, str) and bool(content.turns)
         try:
             items = [] if isinstance(content, str) else describe(content).items
-            removal = self._removal(text, letters, items)
+            removal = self._removal(text, letters, items, is_chat)
             thumbnails = [] if removal else [_decode(item) for item in items]
         except UserError as error:
             removal = Removal(DAMAGED, "cannot be decoded", str(error))
@@ -57,7 +58,13 @@ class Judge:
         else:
             # The same words around other media are another document.
             salt, own = (draw(media), digest(media, text)) if media else (0, text_digest(text))
-            if settings.enabled and settings.near and len(letters) >= max(minhash.FEWEST_LETTERS, settings.shingle):
+            # Chats that share a long system prompt would pass for near copies.
+            if (
+                settings.enabled
+                and settings.near
+                and not is_chat
+                and len(letters) >= max(minhash.FEWEST_LETTERS, settings.shingle)
+            ):
                 bands, signature = minhash.sketch_text(letters, settings.shingle)
         modalities = sorted({item.header.modality for item in items})
         note = Note(document.place, None, own, modalities, is_pair, b64encode(signature).decode())
@@ -65,9 +72,9 @@ class Judge:
             return note, _NO_KEYS
         return note, np.append(draws(salt, bands ^ _BAND_SALTS[: len(bands)]), np.uint64(int(own[:16], 16)))
 
-    def _removal(self, text: str, letters: np.ndarray, items: Sequence[Item]) -> Removal | None:
+    def _removal(self, text: str, letters: np.ndarray, items: Sequence[Item], is_chat: bool) -> Removal | None:
         heuristics, sizes = self._settings.heuristics, self._settings.media_size
-        if heuristics.enabled and (flaw := text_flaw(text, letters, heuristics, with_media=bool(items))):
+        if heuristics.enabled and (flaw := text_flaw(text, letters, heuristics, is_chat or bool(items))):
             return Removal("heuristics", *flaw)
         for item in items:
             if sizes.enabled and (flaw := size_flaw(item.header, sizes)):

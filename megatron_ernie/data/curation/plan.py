@@ -47,7 +47,9 @@ class Inputs:
         # Each file goes by one name, however many entries lead to it.
         names = {path.resolve(): path for each in reversed(found) for path in (*each.texts, *each.records)}
         found = [Found(*([names[path.resolve()] for path in paths] for paths in each)) for each in found]
-        self.files = {path: _describe(path) for each in found for path in (*each.texts, *each.records)}
+        self.files = {
+            path: _describe(path, config.data.text_key) for each in found for path in (*each.texts, *each.records)
+        }
         patterns = config.prepare.decontamination.benchmarks
         benchmarks = distinct(find_files(pattern, "prepare.decontamination.benchmarks") for pattern in patterns)
         self.benchmarks = {path: _describe(path) for path in benchmarks}
@@ -118,8 +120,8 @@ def _find(pattern: str, config: PrepareConfig) -> Found:
     return found
 
 
-def _describe(path: Path) -> Input:
-    format, size, hasher = format_of(path), 0, hashlib.sha256()
+def _describe(path: Path, text_key: str | None = None) -> Input:
+    format, size, hasher = format_of(path, text_key), 0, hashlib.sha256()
     assert format
     with reading(path):
         for file in files_behind(path) if format in RECORD_FORMATS else [path]:

@@ -83,7 +83,7 @@ def cut_records(path: Path, format: Format, most: int, listing: Path) -> Iterato
                 part if isinstance(part, str) else (str(part.path), part.offset, part.size, part.member)
                 for part in record.parts
             ]
-            fields = {"parts": parts, "paired": record.paired, "speaker": record.speaker, "where": record.where}
+            fields = {"parts": parts} | {key: getattr(record, key) for key in ("paired", "speaker", "where", "turns")}
             file.write(json.dumps(fields).encode() + b"\n")
             size += _size_of(record, format)
         yield Span(path, format, size, range(begin, file.tell()), listing)
@@ -113,7 +113,7 @@ def _texts(span: Span, text_key: str, first_line: int) -> Iterator[Document]:
 def _listed(listing: Path, within: range | None) -> Iterator[Record]:
     for _, _, fields in read_lines(listing, [], within):
         parts = (part if isinstance(part, str) else MediaFile(Path(part[0]), *part[1:]) for part in fields["parts"])
-        yield Record(tuple(parts), fields["paired"], fields["speaker"], fields["where"])
+        yield Record(tuple(parts), fields["paired"], fields["speaker"], fields["where"], tuple(fields.get("turns", ())))
 
 
 def _size_of(record: Record, format: Format) -> int:

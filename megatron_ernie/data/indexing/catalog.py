@@ -41,6 +41,7 @@ class Described(NamedTuple):
     paired: bool
     speaker: int
     """A draw of the name, or 0."""
+    turns: Sequence[tuple[str, int]] = ()
 
     @property
     def items(self) -> list[Item]:
@@ -48,7 +49,8 @@ class Described(NamedTuple):
 
     @property
     def draw(self) -> int:
-        return draw(self.paired, self.speaker, [part if isinstance(part, str) else part.draw for part in self.parts])
+        parts = [part if isinstance(part, str) else part.draw for part in self.parts]
+        return draw(self.paired, self.speaker, parts, *map(list, self.turns))
 
     @property
     def held(self) -> int:
@@ -61,7 +63,8 @@ def describe(record: Record) -> Described:
 
     parts = [part if isinstance(part, str) else Item(part, probe(part), _file_draw(part)) for part in record.parts]
     caption = [""] * (record.paired and len(parts) == 1)
-    return Described((*parts, *caption), record.paired, text_draw(record.speaker) if record.speaker else 0)
+    speaker = text_draw(record.speaker) if record.speaker else 0
+    return Described((*parts, *caption), record.paired, speaker, record.turns)
 
 
 class RecordTally:
@@ -70,19 +73,22 @@ class RecordTally:
     def __init__(self) -> None:
         self._order, self._sum, self._lowest, self._highest = hashlib.sha256(), 0, DRAWS, 0
         self._modalities: set[str] = set()
+        self._has_chats = False
 
     def add(self, record: Described) -> None:
         own, held = record.draw, record.held
         self._order.update(own.to_bytes(8))
         self._sum, self._lowest, self._highest = self._sum + own, min(self._lowest, held), max(self._highest, held)
         self._modalities |= {"text" if isinstance(part, str) else part.header.modality for part in record.parts if part}
+        self._has_chats |= bool(record.turns)
 
     def summary(self) -> Manifest:
         return {
             "key": self._order.hexdigest()[:32],
             "content": self._sum,
             "draw_range": (self._lowest, self._highest),
-            "modalities": sorted(self._modalities),
+            "modalities": sorted(self._modalities | {"text"} if self._has_chats else self._modalities),
+            "has_chats": self._has_chats,
         }
 
 
@@ -97,6 +103,7 @@ class Catalog:
     modalities: Sequence[Modality]
     size: int
     """How many there are."""
+    has_chats: bool = False
 
     def record(self, number: int) -> Described:
         begin, end = mapped(self, "offsets", "<i8")[number : number + 2].tolist()
@@ -166,12 +173,12 @@ def _line(record: Described) -> bytes:
         return [str(file.path.absolute()), file.offset, file.size, file.member, item.header, item.draw]
 
     parts = [part if isinstance(part, str) else fields(part) for part in record.parts]
-    return json.dumps([parts, record.paired, record.speaker]).encode() + b"\n"
+    return json.dumps([parts, record.paired, record.speaker, *record.turns]).encode() + b"\n"
 
 
 def _parse(line: bytes) -> Described:
     def item(path: str, offset: int, size: int | None, member: str, header: list, draw: int) -> Item:
         return Item(MediaFile(Path(path), offset, size, member), Header(*header), draw)
 
-    parts, paired, speaker = json.loads(line)
-    return Described(tuple(part if isinstance(part, str) else item(*part) for part in parts), paired, speaker)
+    parts, paired, speaker, *turns = json.loads(line)
+    return Described(tuple(part if isinstance(part, str) else item(*part) for part in parts), paired, speaker, turns)

@@ -102,8 +102,8 @@ class Store:
             if not each.shard.catalog:
                 found[key] = self._read(each)
             elif key not in found:
-                part = each.part
-                missing[key] = each.shard.catalog.record(part["record"]).parts[part["place"]], part, each.variant
+                items = {item.draw: item for item in each.shard.catalog.record(each.part["record"]).items}
+                missing[key] = items[int(each.part["item"])], each.part, each.variant
         if missing:
             found.update(zip(missing, self._encoder.encode(list(missing.values())), strict=True))
         self._keep({key: found[key] for key, each in zip(keys, wanted, strict=True) if each.shard.catalog})

@@ -20,6 +20,7 @@ from megatron_ernie.data.indexing.shard import append, mapped, token_type
 from megatron_ernie.errors import UserError
 from megatron_ernie.sequence.document import Drawn
 from megatron_ernie.sequence.shapes import MODALITIES, audio_frames, latent_frames
+from megatron_ernie.tokenizers.chat import Turn, encode_chat
 
 if TYPE_CHECKING:
     from megatron_ernie.tokenizers.bundle import MediaKind, Tokenizers
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 TEXT, IMAGE, VIDEO, AUDIO = range(len(MODALITIES))
 INTERLEAVED = TEXT
 """The group of a record that is not a pair. A pair's group is the kind of its file, which is its first part."""
+CHAT, REPLY = len(MODALITIES), len(MODALITIES) + 1
+"""A chat or a task is in the group CHAT. Those of its rows that are trained say REPLY instead."""
 
 PARTS, CAPTIONS, ENCODED = "parts", "captions", "encoded"
 BATCH_RECORDS = 4096
@@ -134,31 +137,42 @@ class Tabulator:
         return {"variants": self._variants, "dtype": self._dtype, "groups": groups, "longest": self._longest}
 
     def _tabulate(self, records: Sequence[Described]) -> tuple[np.ndarray, np.ndarray]:
-        texts = [part for record in records for part in record.parts if isinstance(part, str)]
+        texts = [part for record in records if not record.turns for part in record.parts if isinstance(part, str)]
         tokens, sizes = self._tokenizers.text.encode(texts)
-        text_sizes = iter(sizes.tolist())
-        parts = np.array([row for each in records for row in self._rows(each, text_sizes)], part_type(self._variants))
+        ids = iter(np.split(tokens, sizes.cumsum()))
+        laid = [self._lay_out(record, ids) for record in records]
+        pieces = [part for each in laid for _, part in each if not isinstance(part, Item)]
+        rows = [row for record, each in zip(records, laid, strict=True) for row in self._rows(record, each)]
+        parts = np.array(rows, part_type(self._variants))
         for part in parts:
             if part["kind"] != TEXT:
                 part["start"] = self.values
                 self.values += values_of(part, self._variants, self._tokenizers)
         most = parts["sizes"].max(axis=1).astype(np.int64) * np.maximum(parts["frame"], 1) + 1
         self._longest = max(self._longest, int(np.add.reduceat(most, np.flatnonzero(parts["place"] == 0)).max()) + 1)
-        return parts, tokens.astype(self._dtype)
+        return parts, np.concatenate([tokens[:0], *pieces]).astype(self._dtype)
 
-    def _rows(self, record: Described, text_sizes: Iterator[int]) -> Iterator[tuple]:
+    def _lay_out(self, record: Described, texts: Iterator[np.ndarray]) -> list[tuple[int, np.ndarray | Item]]:
+        """The group and the content of each row. A chat has a row for each piece, with all of the piece's tokens."""
+        if record.turns:
+            parts = iter(record.parts)
+            turns = [Turn(role, tuple(islice(parts, count))) for role, count in record.turns]
+            chat = encode_chat(self._tokenizers.text, turns)
+            return [(REPLY if each.trained else CHAT, each[0]) for each in chat]
         group = MODALITIES.index(record.items[0].header.modality) if record.paired else INTERLEAVED
-        shared = (record.draw, record.held, record.speaker, self._records, len(record.parts), group)
+        return [(group, next(texts) if isinstance(part, str) else part) for part in record.parts]
+
+    def _rows(self, record: Described, parts: Sequence[tuple[int, np.ndarray | Item]]) -> Iterator[tuple]:
+        shared = (record.draw, record.held, record.speaker, self._records, len(parts))
         self._records += 1
-        self._groups.add(group)
-        for place, part in enumerate(record.parts):
-            if isinstance(part, str):
-                size = next(text_sizes)
-                yield *shared, TEXT, place, 0, self._tokens, (0, 0), 0, [size] * self._variants
-                self._tokens += size
-            else:
+        for place, (group, part) in enumerate(parts):
+            self._groups.add(min(group, CHAT))
+            if isinstance(part, Item):
                 measures = _measure(part, record, self._tokenizers, self._variants)
-                yield *shared, MODALITIES.index(part.header.modality), place, part.draw, 0, *measures
+                yield *shared, group, MODALITIES.index(part.header.modality), place, part.draw, 0, *measures
+            else:
+                yield *shared, group, TEXT, place, 0, self._tokens, (0, 0), 0, [len(part)] * self._variants
+                self._tokens += len(part)
 
 
 def _measure(

@@ -28,6 +28,7 @@ from megatron_ernie.errors import UserError
 from megatron_ernie.files import read_json
 from megatron_ernie.sequence.shapes import MODALITIES, Modality
 from megatron_ernie.settings import Settings
+from megatron_ernie.tokenizers.chat import chat_fingerprint
 
 if TYPE_CHECKING:
     from megatron_ernie.tokenizers.bundle import Tokenizers
@@ -47,7 +48,7 @@ class MediaEntry(Settings):
     content: int
     variants: PositiveInt
     dtype: TokenType
-    groups: tuple[Literal[0, 1, 2, 3], ...]
+    groups: tuple[Literal[0, 1, 2, 3, 4], ...]
     longest: PositiveInt
 
 
@@ -67,7 +68,7 @@ class ShardEntry(Settings):
 
 class Contents(Settings):
     version: int
-    tokenizers: dict[Literal["text", "vision", "audio"], str]
+    tokenizers: dict[Literal["text", "vision", "audio", "chat"], str]
     """The fingerprints of those that the shards needed."""
     shards: tuple[ShardEntry, ...]
 
@@ -150,6 +151,8 @@ class Prepared:
         for kind in ("vision", "audio"):
             if kind in self.fingerprints:
                 self._check_tokenizer(kind, media[kind].fingerprint() if kind in media else None)
+        if self.fingerprints.get("chat") not in (None, chat_fingerprint(tokenizers.text)):
+            raise UserError(f"{self.folder} was prepared with another chat template. Prepare it with this model's.")
         return self._media()
 
     def _media(self) -> list[MediaShard]:

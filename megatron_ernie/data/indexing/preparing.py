@@ -16,7 +16,7 @@ from megatron_ernie.data.draws import digest, text_draw
 from megatron_ernie.data.indexing.catalog import Described, Item, RecordTally, describe
 from megatron_ernie.data.indexing.encoded import Encoders, MediaEncoder
 from megatron_ernie.data.indexing.index import TextWriter, in_batches
-from megatron_ernie.data.indexing.parts import ENCODED, Tabulator, tokenizer_kind
+from megatron_ernie.data.indexing.parts import ENCODED, TEXT, Tabulator, tokenizer_kind
 from megatron_ernie.data.indexing.prepared import SHARDS, TEXT_DRAWS, TOKENIZERS, VERSION, Contents
 from megatron_ernie.data.indexing.shard import append, token_type
 from megatron_ernie.data.indexing.survey import TextTally
@@ -26,6 +26,7 @@ from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import sync, write_atomically
 from megatron_ernie.sequence.shapes import MODALITIES
+from megatron_ernie.tokenizers.chat import chat_fingerprint
 
 if TYPE_CHECKING:
     from megatron_ernie.tokenizers.bundle import Tokenizers
@@ -61,8 +62,8 @@ def write_shard(
         lows, highs = zip(survey.draw_range, summary["draw_range"], strict=True)
         modalities = sorted({*summary["modalities"], *["text"] * bool(survey.size)})
         entry: Manifest = {"name": name, "content": survey.content, "draw_range": (min(lows), max(highs))}
-        entry |= writer.finish() | {"modalities": modalities, "tokenizers": _fingerprints(tokenizers, modalities)}
-        entry["media"] = None
+        entry |= writer.finish() | {"modalities": modalities, "media": None}
+        entry["tokenizers"] = _fingerprints(tokenizers, modalities, summary["has_chats"])
         if records:
             encoder = MediaEncoder(tokenizers, encoders, settings.mirror_images)
             table = _write_media(draft, records, encoder, settings.media_variants)
@@ -93,7 +94,7 @@ def estimate_bytes(documents: Iterable[str | Record], tokenizers: "Tokenizers", 
 
 def write_manifest(folder: Path, names: Sequence[str], tokenizers: "Tokenizers") -> None:
     """Makes the folder usable, with those shards in that order and a copy of the tokenizers."""
-    own, needed, entries = _fingerprints(tokenizers, MODALITIES), {"text"}, []
+    own, needed, entries = _fingerprints(tokenizers, MODALITIES, True), {"text"}, []
     for name in names:
         entry = read_manifest(folder / SHARDS / name)
         used = entry.pop("tokenizers", {})
@@ -131,30 +132,31 @@ def _texts(documents: Iterable[str | Record], records: list[Described]) -> Itera
             yield document
 
 
-def _fingerprints(tokenizers: "Tokenizers", modalities: Iterable[str]) -> dict[str, str]:
+def _fingerprints(tokenizers: "Tokenizers", modalities: Iterable[str], has_chats: bool) -> dict[str, str]:
     kinds = {tokenizer_kind(number) for number, name in enumerate(MODALITIES) if number and name in modalities}
     media = {kind: tokenizer.fingerprint() for kind, tokenizer in tokenizers.media().items() if kind in kinds}
-    return {"text": tokenizers.text.fingerprint, **media}  # type: ignore[dict-item]
+    chat = {"chat": chat_fingerprint(tokenizers.text)} if has_chats else {}
+    return {"text": tokenizers.text.fingerprint, **media, **chat}  # type: ignore[dict-item]
 
 
 def _write_media(draft: Path, records: Sequence[Described], encoder: MediaEncoder, variants: int) -> Manifest:
     tabulator = Tabulator(encoder.tokenizers, variants)
     with (draft / ENCODED).open("wb") as file:
         for batch, rows in tabulator.write(draft, records):
-            for files in _calls([part for record in batch for part in record.parts], rows, variants):
+            items = [item for record in batch for item in record.items]
+            for files in _calls(items, rows[rows["kind"] != TEXT], variants):
                 file.writelines(array.data for array in encoder.encode(files))
     return tabulator.summary()
 
 
-def _calls(parts: Sequence[str | Item], rows: np.ndarray, variants: int) -> Iterator[list[tuple[Item, np.void, int]]]:
+def _calls(items: Sequence[Item], rows: np.ndarray, variants: int) -> Iterator[list[tuple[Item, np.void, int]]]:
     """Every variant of every file, in order."""
     files, frames = [], 0
-    for part, row in zip(parts, rows, strict=True):
-        if isinstance(part, Item):
-            for variant in range(variants):
-                files.append((part, row, variant))
-                frames += int(row["sizes"][variant])
-                if len(files) >= BATCH_FILES or frames >= BATCH_FRAMES:
-                    yield files
-                    files, frames = [], 0
+    for item, row in zip(items, rows, strict=True):
+        for variant in range(variants):
+            files.append((item, row, variant))
+            frames += int(row["sizes"][variant])
+            if len(files) >= BATCH_FILES or frames >= BATCH_FRAMES:
+                yield files
+                files, frames = [], 0
     yield files

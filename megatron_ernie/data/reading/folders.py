@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from megatron_ernie.data.reading.captions import CaptionFiles
+from megatron_ernie.data.reading.chats import read_chats
 from megatron_ernie.data.reading.formats import Format, format_of
 from megatron_ernie.data.reading.listings import Named, read_interleaved, read_metadata
 from megatron_ernie.errors import UserError
@@ -48,7 +49,7 @@ def _listed(paths: Iterable[Path]) -> dict[str, dict[str, bool]]:
     """By folder and name, the media that the listings among `paths` name, and whether one of them gives a caption."""
     listed: dict[str, dict[str, bool]] = {}
     for path in paths:
-        format, home = format_of(path), str(path.parent)
+        format, home = format_of(path, "text"), str(path.parent)
         # The listing is among the files found, so its flaw is reported when it is read.
         with suppress(UserError):
             for file in _named_in(path, format):
@@ -63,6 +64,9 @@ def _named_in(path: Path, format: Format | None) -> Iterator[Named]:
         yield from (file for _, file, _ in read_metadata(path))
     elif format is Format.INTERLEAVED:
         yield from (part for _, parts, _ in read_interleaved(path) for part in parts if isinstance(part, Named))
+    elif format in (Format.CHATS, Format.TASKS):
+        parts = (part for _, turns in read_chats(path) for turn in turns for part in turn.parts)
+        yield from (part for part in parts if isinstance(part, Named))
 
 
 def _unlisted(folder: Path, media: list[str], captioned: set[str], listed: dict[str, bool], key: str) -> list[str]:

@@ -30,13 +30,17 @@ class Format(Enum):
     TAR = "tar"
     INTERLEAVED = "interleaved"
     """JSON lines whose `content` is a list of texts and media."""
+    CHATS = "chats"
+    """JSON lines with `messages`."""
+    TASKS = "tasks"
+    """JSON lines with a `prompt` and an `answer`."""
     METADATA = "metadata"
     """A metadata.jsonl, which stands for the media that it lists."""
     MEDIA = "media"
     """Media with their captions: one file, all that lie directly in a folder, or those that `folder/glob` matches."""
 
 
-RECORD_FORMATS = (Format.TAR, Format.INTERLEAVED, Format.METADATA, Format.MEDIA)
+RECORD_FORMATS = (Format.TAR, Format.INTERLEAVED, Format.CHATS, Format.TASKS, Format.METADATA, Format.MEDIA)
 """Those that `records.read_records` reads."""
 
 _ENDINGS = {
@@ -48,15 +52,15 @@ _ENDINGS = {
 }
 
 
-def format_of(path: Path) -> Format | None:
-    """The format of a file, or of anything else that `find_files` returns."""
+def format_of(path: Path, text_key: str | None = None) -> Format | None:
+    """The format of what `find_files` returns. Chats and tasks are JSON lines, unless they lack a given `text_key`."""
     name = path.name.lower()
     if modality_of(name) or path.is_dir() or (glob.has_magic(name) and not path.exists()):
         return Format.MEDIA
     if name == METADATA:
         return Format.METADATA
     format = next((format for format, endings in _ENDINGS.items() if name.endswith(endings)), None)
-    return Format.INTERLEAVED if format is Format.JSON_LINES and _is_interleaved(path) else format
+    return _kind_of_lines(path, text_key) if format is Format.JSON_LINES else format
 
 
 @contextmanager
@@ -74,11 +78,16 @@ def open_text(path: Path) -> "TextIOWrapper[Any]":
     return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
 
 
-def _is_interleaved(path: Path) -> bool:
+def _kind_of_lines(path: Path, text_key: str | None) -> Format:
     """The first line decides. If it cannot be read, the reader of text says why."""
     try:
         with open_text(path) as file:
             record = json.loads(next(filter(str.strip, iter(lambda: file.readline(LONGEST_LINE), "")), "0"))
     except (OSError, ValueError, EOFError, RecursionError, zlib.error):
-        return False
-    return isinstance(record, dict) and isinstance(record.get("content"), list) and "text" not in record
+        record = None
+    fields = record if isinstance(record, dict) else {}
+    if isinstance(fields.get("content"), list) and "text" not in fields:
+        return Format.INTERLEAVED
+    if text_key is None or text_key in fields or not fields.keys() & {"messages", "prompt", "answer"}:
+        return Format.JSON_LINES
+    return Format.CHATS if "messages" in fields else Format.TASKS

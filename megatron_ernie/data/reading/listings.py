@@ -2,14 +2,14 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron_ernie.data.reading.captions import Caption, caption_in, speaker_in
 from megatron_ernie.data.reading.readers import read_records, string_in
 from megatron_ernie.errors import UserError
-from megatron_ernie.media.file import modality_of
+from megatron_ernie.media.file import MediaFile, modality_of
 
 _MEDIA = ("image", "video", "audio")
 _PARTS = 'A part is a string, {"type": "text", "text": "..."} or {"type": "image", "path": "..."}, or video or audio.'
@@ -30,27 +30,49 @@ def read_metadata(path: Path) -> Iterator[tuple[str, Named, Caption]]:
                 f"{where} has no key 'file_name', only {list(fields)[:20]}. A metadata.jsonl lists media files by "
                 "that key. If this file is something else, rename it."
             )
-        yield where, _named(string_in(fields, "file_name", where), where), caption_in(fields, where)
+        yield where, name_inside(string_in(fields, "file_name", where), where), caption_in(fields, where)
 
 
 def read_interleaved(path: Path) -> Iterator[tuple[str, list[str | Named], str | None]]:
-    """Each line's place for messages, its parts and its speaker. Texts that follow each other are joined."""
+    """Each line's place for messages, its parts and its speaker."""
     for where, fields in read_records(path, ["content"]):
         content = fields.get("content")
         if not isinstance(content, list | str):
             raise UserError(f"{where} has no list under the key 'content', as the file's first line has. {_PARTS}")
-        parts: list[str | Named] = []
-        for number, item in enumerate([content] if isinstance(content, str) else content, 1):
-            part = _part(item, f"{where}, part {number}")
-            if isinstance(part, str) and parts and isinstance(parts[-1], str):
-                parts[-1] += "\n" + part if part else ""
-            elif part:
-                parts.append(part)
-        if parts:
+        if parts := parts_in(content, where, name_inside):
             yield where, parts, speaker_in(fields, where)
 
 
-def _part(item: Any, where: str) -> str | Named:
+def parts_in(content: str | list[Any], where: str, name: Callable[[str, str], Any]) -> list[Any]:
+    """Texts, of which neighbours are joined, and what `name` makes of each path of media and its place."""
+    parts: list[Any] = []
+    for number, item in enumerate([content] if isinstance(content, str) else content, 1):
+        part = _part(item, f"{where}, part {number}", name)
+        if isinstance(part, str) and parts and isinstance(parts[-1], str):
+            parts[-1] += "\n" + part if part else ""
+        elif part:
+            parts.append(part)
+    return parts
+
+
+def locator(listing: Path) -> Callable[[Named, str], MediaFile]:
+    """Finds a file that `listing` names somewhere. In Hugging Face's cache, both are links into one other folder."""
+    homes = tuple(f"{folder}/".replace("//", "/") for folder in (listing.parent.resolve(), listing.resolve().parent))
+
+    def locate(named: Named, where: str) -> MediaFile:
+        path = listing.parent / named.path
+        if not (real := os.path.realpath(path)).startswith(homes):
+            raise UserError(
+                f"{where}: a link leads {named.path} outside this file's folder, to {real}. Move it inside."
+            )
+        if not path.is_file():
+            raise UserError(f"{where}: {path} does not exist. Add the file, or mend or remove the line.")
+        return MediaFile(path)
+
+    return locate
+
+
+def _part(item: Any, where: str, name: Callable[[str, str], Any]) -> Any:
     fields = {"text": item} if isinstance(item, str) else item if isinstance(item, dict) else {}
     # A table that was saved as JSON has every column in every part, and nulls in those that do not apply.
     given = [key for key in ("text", *_MEDIA, "path") if fields.get(key) is not None]
@@ -58,11 +80,11 @@ def _part(item: Any, where: str) -> str | Named:
     if kind == "text" and given == ["text"]:
         return string_in(fields, "text", where)
     if kind in (*_MEDIA, "path") and given in ([kind], ["path"]):
-        return _named(string_in(fields, given[0], where), where)
+        return name(string_in(fields, given[0], where), where)
     raise UserError(f"{where} is {json.dumps(item, ensure_ascii=False)[:80]}. {_PARTS}")
 
 
-def _named(name: str, where: str) -> Named:
+def name_inside(name: str, where: str) -> Named:
     path = os.path.normpath(name.replace("\\", "/"))
     if path.startswith(("/", "../")) or path.partition("/")[0].endswith(":"):
         raise UserError(

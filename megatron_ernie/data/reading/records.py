@@ -1,4 +1,4 @@
-"""Records of media and text, from tar shards, folders, a metadata.jsonl or interleaved JSON lines."""
+"""Records of media and text, from tar shards, folders, a metadata.jsonl, or JSON lines of documents or chats."""
 
 import fnmatch
 import os
@@ -8,11 +8,13 @@ from functools import partial
 from pathlib import Path
 
 from megatron_ernie.data.reading.captions import Caption, CaptionFiles
+from megatron_ernie.data.reading.chats import read_chats
 from megatron_ernie.data.reading.formats import METADATA, Format, format_of, reading
-from megatron_ernie.data.reading.listings import Named, read_interleaved, read_metadata
+from megatron_ernie.data.reading.listings import Named, locator, read_interleaved, read_metadata
 from megatron_ernie.data.reading.tar import read_tar
 from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import MediaFile, modality_of
+from megatron_ernie.tokenizers.chat import Turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +26,8 @@ class Record:
     speaker: str | None
     where: str
     """Its place, for messages."""
+    turns: tuple[tuple[str, int], ...] = ()
+    """Of a chat or a task: each turn's role, and how many of the parts it has."""
 
 
 _Draft = Callable[[], Record]
@@ -36,6 +40,7 @@ def read_records(path: Path, complain: Callable[[UserError], None] | None = None
     A record with a bad caption or a missing file is an error, or is left out and told to `complain` if that is given.
     """
     readers = {Format.TAR: _tar, Format.METADATA: _metadata, Format.INTERLEAVED: _interleaved, Format.MEDIA: _folder}
+    readers[Format.JSON_LINES] = _chats
     format, empty = format_of(path), True
     if format not in readers:
         raise ValueError(f"{path} is not in a format of records.")
@@ -80,7 +85,7 @@ def _tar(path: Path) -> Iterator[_Draft]:
 
 
 def _metadata(path: Path) -> Iterator[_Draft]:
-    locate = partial(_locate, path.parent, _homes(path))
+    locate = locator(path)
 
     def record(where: str, named: Named, caption: Caption) -> Record:
         return _pair(locate(named, where), caption, where)
@@ -89,7 +94,7 @@ def _metadata(path: Path) -> Iterator[_Draft]:
 
 
 def _interleaved(path: Path) -> Iterator[_Draft]:
-    locate = partial(_locate, path.parent, _homes(path))
+    locate = locator(path)
 
     def record(where: str, parts: list[str | Named], speaker: str | None) -> Record:
         located = tuple(part if isinstance(part, str) else locate(part, where) for part in parts)
@@ -98,18 +103,14 @@ def _interleaved(path: Path) -> Iterator[_Draft]:
     return (partial(record, *line) for line in read_interleaved(path))
 
 
-def _homes(listing: Path) -> tuple[str, ...]:
-    """Where a listing's media may really lie. In Hugging Face's cache, it and they are links into one other folder."""
-    return tuple(f"{folder}/".replace("//", "/") for folder in (listing.parent.resolve(), listing.resolve().parent))
+def _chats(path: Path) -> Iterator[_Draft]:
+    locate = locator(path)
 
+    def record(where: str, turns: list[Turn]) -> Record:
+        parts = tuple(part if isinstance(part, str) else locate(part, where) for turn in turns for part in turn.parts)
+        return Record(parts, False, None, where, tuple((turn.role, len(turn.parts)) for turn in turns))
 
-def _locate(folder: Path, homes: tuple[str, ...], named: Named, where: str) -> MediaFile:
-    path = folder / named.path
-    if not (real := os.path.realpath(path)).startswith(homes):
-        raise UserError(f"{where}: a link leads {named.path} outside this file's folder, to {real}. Move it inside.")
-    if not path.is_file():
-        raise UserError(f"{where}: {path} does not exist. Add the file, or mend or remove the line.")
-    return MediaFile(path)
+    return (partial(record, *line) for line in read_chats(path))
 
 
 def _folder(path: Path) -> Iterator[_Draft]:

@@ -3,11 +3,15 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megatron_ernie.data.reading.formats import Format, format_of
+from megatron_ernie.data.reading.listings import Named, locator, name_inside
 from megatron_ernie.data.reading.readers import read_records, string_in
 from megatron_ernie.errors import UserError
+from megatron_ernie.media.file import MediaFile
+from megatron_ernie.tokenizers.chat import encode_task_prompt, encode_task_response
+from megatron_ernie.tokenizers.text import TextTokenizer
 
 _KEYS = ("prompt", "answer")
 
@@ -21,6 +25,27 @@ class Task(NamedTuple):
     answer: str
     where: str
     """Its file and line."""
+    solution: str = ""
+    inputs: tuple[MediaFile, ...] = ()
+    """Media that the model reads before the prompt."""
+
+    def prompt_ids(self, tokenizer: TextTokenizer) -> list[int]:
+        """For `Request(ids, inputs=task.inputs)`."""
+        return encode_task_prompt(tokenizer, self.prompt, bool(self.inputs))
+
+    def encode(self, tokenizer: TextTokenizer) -> tuple[list[int], list[int]]:
+        """What training lays out after the inputs: the prompt's ids, and those of `response` with the end token."""
+        return self.prompt_ids(tokenizer), encode_task_response(tokenizer, self.response())
+
+    def response(self) -> str:
+        """The solution, then the answer on a line of its own unless the solution gives it already."""
+        for text in self.solution or self.answer, f"{self.solution}\nAnswer: {self.answer}":
+            if self.is_solved_by(text):
+                return text
+        raise UserError(
+            f"{self.where}: the solution marks {self.answer_in(text)[:40]!r} as its answer, and not "
+            f"{self.answer[:40]!r}. Mend or remove the line."
+        )
 
     def answer_in(self, response: str) -> str:
         """The answer that `response` gives, or "" if it gives none.
@@ -46,26 +71,34 @@ def _plain(answer: str) -> str:
 
 
 def holds_tasks(path: Path, text_key: str) -> bool:
-    """Whether `path` is JSON lines that begin with a prompt or an answer, and not with a text to train on."""
-    if format_of(path) is not Format.JSON_LINES:
-        return False
-    _, first = next(read_records(path, [text_key]), ("", {}))
-    return text_key not in first and any(key in first for key in _KEYS)
+    """Whether `path` is JSON lines that begin with a prompt or an answer, and not with a text or a chat."""
+    return format_of(path, text_key) is Format.TASKS
 
 
 def read_tasks(path: Path) -> Iterator[Task]:
-    """The tasks in a file of JSON lines. Keys other than `prompt` and `answer` are passed over."""
+    """The tasks in a file of JSON lines. Keys that are no field of a `Task` are passed over."""
+    locate = locator(path)
     for where, record in read_records(path, _KEYS):
-        # Tables that were exported as JSON hold numeric answers as numbers.
-        if type(number := record.get("answer")) in (int, float) and _NUMBER.fullmatch(str(number)):
-            record["answer"] = str(number)
-        for key in _KEYS:
-            if key not in record:
-                raise UserError(
-                    f"{where} has no key {key!r}, only {list(record)[:20]}. A task needs a prompt and an answer."
-                )
-            if not string_in(record, key, where).strip():
-                raise UserError(f"{where}: {key!r} is empty. Mend or remove the line.")
-        if "\n" in (answer := record["answer"].strip()):
-            raise UserError(f"{where}: 'answer' has several lines. Give the final answer alone, without the working.")
-        yield Task(record["prompt"], answer, where)
+        task, inputs = task_in(record, where)
+        yield task._replace(inputs=tuple(locate(named, where) for named in inputs))
+
+
+def task_in(record: dict[str, Any], where: str) -> tuple[Task, list[Named]]:
+    """A line's task, and apart from it the inputs, which are yet to be found."""
+    # Tables that were exported as JSON hold numeric answers as numbers.
+    if type(number := record.get("answer")) in (int, float) and _NUMBER.fullmatch(str(number)):
+        record["answer"] = str(number)
+    for key in _KEYS:
+        if key not in record:
+            raise UserError(
+                f"{where} has no key {key!r}, only {list(record)[:20]}. A task needs a prompt and an answer. If the "
+                "file holds plain texts, name their key in data.text_key (--text-key in ernie eval)."
+            )
+        if not string_in(record, key, where).strip():
+            raise UserError(f"{where}: {key!r} is empty. Mend or remove the line.")
+    if "\n" in (answer := record["answer"].strip()):
+        raise UserError(f"{where}: 'answer' has several lines. Give the final answer alone, without the working.")
+    solution = "" if record.get("solution") is None else string_in(record, "solution", where).strip()
+    paths = given if isinstance(given := record.get("inputs") or [], list) else [given]
+    inputs = [name_inside(string_in({"inputs": path}, "inputs", where), where) for path in paths]
+    return Task(record["prompt"], answer, where, solution), inputs

@@ -13,7 +13,7 @@ import numpy as np
 
 from megatron_ernie.data.cache import Advance, Job, Manifest, provide, read_manifest
 from megatron_ernie.data.draws import DRAWS, digest
-from megatron_ernie.data.indexing.parts import AUDIO, INTERLEAVED, TEXT, MediaShard
+from megatron_ernie.data.indexing.parts import AUDIO, CHAT, INTERLEAVED, TEXT, MediaShard
 from megatron_ernie.data.indexing.shard import append, mapped
 from megatron_ernie.data.settings import Direction
 from megatron_ernie.data.streaming.plan import Plan, Rules, length_of
@@ -38,6 +38,8 @@ class Selection(NamedTuple):
 
     @property
     def name(self) -> str:
+        if self.group == CHAT:
+            return "chat"
         if self.group == INTERLEAVED:
             return "interleaved" if self.direction == "both" else f"interleaved ({self.direction})"
         return f"{MODALITIES[self.group]}>text" if self.direction == "read" else f"text>{MODALITIES[self.group]}"
@@ -45,7 +47,7 @@ class Selection(NamedTuple):
     def rows(self, parts: np.ndarray) -> np.ndarray:
         """Those of a shard's parts that it has."""
         low, high = self.draws
-        chosen = (parts["group"] == self.group) & (parts["held"] >= low) & (parts["held"] < high)
+        chosen = (parts["group"].clip(max=CHAT) == self.group) & (parts["held"] >= low) & (parts["held"] < high)
         if self.group != INTERLEAVED and self.direction == "read":
             uncaptioned = (parts["kind"] == TEXT) & (parts["sizes"][:, 0] == 0)
             chosen &= ~(uncaptioned | np.roll(uncaptioned, -1))

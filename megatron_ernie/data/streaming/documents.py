@@ -9,7 +9,7 @@ import numpy as np
 
 from megatron_ernie.data.draws import DRAWS, draws
 from megatron_ernie.data.indexing.encoded import Store, Wanted
-from megatron_ernie.data.indexing.parts import AUDIO, INTERLEAVED, TEXT, VIDEO, MediaShard, part_type
+from megatron_ernie.data.indexing.parts import AUDIO, CHAT, INTERLEAVED, TEXT, VIDEO, MediaShard, part_type
 from megatron_ernie.data.streaming import compose
 from megatron_ernie.data.streaming.plan import Plan, Step
 from megatron_ernie.data.streaming.windows import Pick
@@ -75,6 +75,9 @@ class Composer:
     ) -> Part | compose.Drawing:
         step, seed, vision = outline.steps[number], outline.seeds[number], self.store.tokenizers.vision
         is_followed = number + 1 < len(outline.steps)
+        if step.kind == TEXT and outline.parts["group"][0] >= CHAT:
+            tokens = outline.shard.tokens(outline.parts["start"][step.place], step.size)
+            return Piece(tokens.astype(np.int64), step.length, step.generated)
         if step.kind == TEXT:
             is_prompt = step.dropped or (is_followed and outline.parts["group"][0] != INTERLEAVED)
             return self._text(outline, step, trained=not is_prompt)

@@ -5,7 +5,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_ernie.data.indexing.parts import INTERLEAVED, MediaShard
+from megatron_ernie.data.indexing.parts import CHAT, INTERLEAVED, MediaShard
 from megatron_ernie.data.indexing.shard import Shard
 from megatron_ernie.data.settings import Direction, SourceSettings
 from megatron_ernie.data.streaming.classes import MediaClass, Selection
@@ -16,7 +16,7 @@ Weights = Mapping[str, float]
 """A stage's mixture, by the names or paths of the entries of `data.train`, or else by `CLASSES`."""
 
 MEDIA = MODALITIES[1:]
-CLASSES = ("text", *(f"{each}>text" for each in MEDIA), *(f"text>{each}" for each in MEDIA), "interleaved")
+CLASSES = ("text", *(f"{each}>text" for each in MEDIA), *(f"text>{each}" for each in MEDIA), "interleaved", "chat")
 """By what the model reads and what it generates."""
 
 
@@ -61,6 +61,7 @@ def select(
     for group in sorted({group for shard in shards for group in shard.groups}):
         is_split = direction == "both" and (valid or group != INTERLEAVED)
         directions: Sequence[Direction] = ("read", "generate") if is_split else (direction,)
+        directions = ("both",) if group == CHAT else directions  # The roles decide.
         own = tuple(shard for shard in shards if group in shard.groups)
         selections += [Selection(own, group, each, draws) for each in directions]
     return selections

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_ernie.data.draws import uniform
-from megatron_ernie.data.indexing.parts import AUDIO, IMAGE, INTERLEAVED, TEXT, VIDEO
+from megatron_ernie.data.indexing.parts import AUDIO, CHAT, IMAGE, INTERLEAVED, REPLY, TEXT, VIDEO
 from megatron_ernie.data.settings import Direction
 from megatron_ernie.sequence.document import Seen
 
@@ -71,14 +71,17 @@ class Plan:
         size = parts["sizes"][np.arange(len(parts)), variant].astype(np.int64)
         # A draw that goes round with the turns gives each part its due share of them.
         phase = (uniform(0, parts["draw"] + parts["place"].astype(np.uint64)) + turn / rules.turns) % 1
-        generated = (kind != TEXT) & (phase < _GENERATED[direction])
+        is_chat = group >= CHAT
+        generated = np.where(is_chat, group == REPLY, (kind != TEXT) & (phase < _GENERATED[direction]))
         is_guided = (kind == TEXT) & ((group == IMAGE) | (group == VIDEO)) & (direction == "generate")
 
         groups, rows, columns = Seen.count(size, parts["grid"].T)  # type: ignore[arg-type]
         frame = parts["frame"] * generated
         visual = np.where(generated, size * frame - area, groups * rows * columns)
-        length = np.where(kind == TEXT, size + 1, np.where(kind == AUDIO, size + generated, visual))
-        closing = area * (generated & (group == INTERLEAVED))
+        # A text gains a start token. A chat's piece is stored whole, with its last target.
+        text = np.where(is_chat, size - 1, size + 1)
+        length = np.where(kind == TEXT, text, np.where(kind == AUDIO, size + generated, visual))
+        closing = area * (generated & ((group == INTERLEAVED) | is_chat))
         dropped = is_guided & (phase < rules.prompt_dropout)
         self._columns = (parts["place"], kind, variant, generated, dropped, size, length, closing, frame)
 
@@ -93,22 +96,21 @@ class Plan:
 
     def needs(self, first: int) -> int:
         """The shortest sequence in which the record at row `first` can be trained."""
-        return _needs(self._steps(first), self._is_pair(first))
+        return _needs(self._steps(first), self._parts["group"][first])
 
     def documents(self, first: int) -> list[list[Step]]:
         """What the record at row `first` becomes. There is none where it could only fit by losing its meaning."""
-        steps, is_pair = self._steps(first), self._is_pair(first)
-        if _needs(steps, is_pair) > self._seq_len:
+        steps, group = self._steps(first), self._parts["group"][first]
+        if _needs(steps, group) > self._seq_len:
             return []
-        if not is_pair:
+        if group >= CHAT:
+            return [steps]
+        if group == INTERLEAVED:
             return _split(steps, self._seq_len)
         media, caption = steps
         if not media.generated:
             return [steps]
         return [[Step() if caption.dropped else caption, media.shortened(self._seq_len - caption.length)]]
-
-    def _is_pair(self, first: int) -> bool:
-        return self._parts["group"][first] != INTERLEAVED
 
     def _steps(self, first: int) -> list[Step]:
         return list(map(Step._make, self._rows[first : first + self._parts["count"][first]].tolist()))
@@ -123,8 +125,10 @@ def length_of(document: Sequence[Step]) -> int:
     return sum(step.length + step.closing for step in document) - document[-1].closing
 
 
-def _needs(steps: Sequence[Step], is_pair: bool) -> int:
-    if is_pair:
+def _needs(steps: Sequence[Step], group: int) -> int:
+    if group >= CHAT:
+        return length_of(steps)
+    if group != INTERLEAVED:
         return sum(step.least for step in steps)
     return max((step.least + step.generated for step in steps if step.kind != TEXT), default=1)
 

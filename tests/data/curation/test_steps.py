@@ -39,7 +39,7 @@ from tests.data.support import write_jsonl
     ids=lambda value: ascii(value)[:20],
 )
 def test_heuristics_remove_junk_and_no_language(text, reason):
-    flaw = text_flaw(text, letters_of(text), HeuristicSettings(blocked_phrases=["lorem ipsum"]), with_media=False)
+    flaw = text_flaw(text, letters_of(text), HeuristicSettings(blocked_phrases=["lorem ipsum"]), is_terse=False)
     assert (flaw and flaw[0]) == reason
 
 

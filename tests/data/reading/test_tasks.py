@@ -69,7 +69,7 @@ def test_tasks_are_read_as_people_save_them(tmp_path):
     lines = ["\ufeff" + LINE.strip(), "", '{"answer": 7, "prompt": "b", "id": 1}', '{"prompt": "c", "answer": " x "}']
     path.write_bytes(gzip.compress("\r\n".join(lines).encode()))
     expected = [("1+1=? ", "2", f"{path}, line 1"), ("b", "7", f"{path}, line 3"), ("c", "x", f"{path}, line 4")]
-    assert list(read_tasks(path)) == expected
+    assert list(read_tasks(path)) == [Task(*each) for each in expected]
 
 
 @pytest.mark.parametrize(
