@@ -60,11 +60,8 @@ def test_an_interrupted_job_resumes_and_two_ranks_give_the_table_of_one(job, tmp
 def on_real_text(sample_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ablations")
     data = [f"data.{part}={sample_data / part}/*.jsonl" for part in ("train", "valid")]
-    ablate(EXAMPLE, [*data, "data.valid_fraction=0", f"run.dir={folder}"], [0, 1], joint=True)
+    ablate(EXAMPLE, [*data, f"run.dir={folder}"], [0, 1], joint=True)
     return read_rows(folder / "ablations-joint.json")
-
-
-MISSED = pytest.mark.xfail(strict=True, reason="top-1 alone gains only 1%: see docs/elastic.md")
 
 
 @pytest.mark.large
@@ -72,8 +69,7 @@ MISSED = pytest.mark.xfail(strict=True, reason="top-1 alone gains only 1%: see d
     ("cut", "most"),
     [
         ((4, 16, 4), 1.04),
-        *((cut, 0.97) for cut in [(3, 16, 4), (4, 8, 4), (3, 8, 1)]),
-        pytest.param((4, 16, 1), 0.97, marks=MISSED),
+        *((cut, 0.97) for cut in [(3, 16, 4), (4, 8, 4), (4, 16, 1), (3, 8, 1)]),
     ],
 )
 def test_on_real_text_elastic_training_costs_little_and_a_cut_gains(on_real_text, cut, most):
