@@ -17,7 +17,7 @@ _REPEATED_RUN = 30
 
 
 def text_flaw(text: str, letters: np.ndarray, settings: HeuristicSettings, is_terse: bool) -> Flaw | None:
-    """The first rule that `text` breaks. If it `is_terse`, as a caption or a chat is, it may be a mere label or a sum."""
+    """The first rule that `text` breaks. If it `is_terse`, as a caption or a chat is, it may be a label or a sum."""
     if settings.max_characters and len(text) > settings.max_characters:
         return "too long", f"{len(text):,} characters"
     if not is_terse and len(letters) < settings.min_letters:
