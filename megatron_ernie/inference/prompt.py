@@ -55,7 +55,9 @@ class Reader:
         """It fits in the model."""
         self._require(request.to, f"generate {request.to}")
         turns, limit = request.turns(), self.stored.max_length
-        *before, ids = _chat(turns, self.stored) if turns else (*request.input_files, _prompt_ids(request, self.stored))
+        parts: list[Any]
+        parts = _chat(turns, self.stored) if turns else [*request.input_files, _prompt_ids(request, self.stored)]
+        *before, ids = parts
         prompt = Prompt([], ids)
         for each in before:
             part, notes = (_piece(each), ()) if isinstance(each, list) else self._input(each)

@@ -143,9 +143,13 @@ class ChatTemplate:
         return sandbox.from_string(source)
 
 
-@lru_cache(maxsize=4)
 def template_of(tokenizer: TextTokenizer) -> ChatTemplate | None:
-    if not isinstance(tokenizer, HuggingFaceTokenizer) or not (source := tokenizer.config.get("chat_template")):
+    return _own_template(tokenizer) if isinstance(tokenizer, HuggingFaceTokenizer) else None
+
+
+@lru_cache(maxsize=4)
+def _own_template(tokenizer: HuggingFaceTokenizer) -> ChatTemplate | None:
+    if not (source := tokenizer.config.get("chat_template")):
         return None
     for each in source if isinstance(source, list) else [source]:
         match each:

@@ -104,7 +104,7 @@ class IndexedCorpus:
                 texts.append(TextShare(tape, each.share, first))
         windows = Windows(media, seq_len) if media else None
         if windows and windows.fill < POOR_FILL:
-            message = "Sequences of %d positions are only %.0f%% full, as media cannot be cut. Longer ones waste less."
+            message = "Sequences of %d positions are only %.0f%% full, as records stay whole. Longer ones waste less."
             log.warning(message, seq_len, 100 * windows.fill)
         noise = {key: getattr(self.settings, key) for key in ("bit_flips", "hidden_frames", "voice_dropout")}
         shape = self._shape(seq_len, mtp_depth)
