@@ -4,7 +4,7 @@ import logging
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from megatron_ernie.checkpoint.boxes import copy_to_host, global_metadata, local
 from megatron_ernie.checkpoint.manifest import TOKENIZERS, Manifest, folder_for_step, is_whole, step_folders
 from megatron_ernie.checkpoint.settings import CheckpointSettings
 from megatron_ernie.errors import UserError
-from megatron_ernie.files import sync
+from megatron_ernie.files import sync, write_atomically
 from megatron_ernie.parallel.sharding import Box
 from megatron_ernie.parallel.world import World
 from megatron_ernie.tokenizers.bundle import Tokenizers
@@ -46,6 +46,7 @@ class Saver:
         self.draft, self.trash = self.root / ".draft", self.root / ".trash"
         self.thread: threading.Thread | None = None
         self.failure: BaseException | None = None
+        self.notes: Mapping[str, str] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -53,8 +54,10 @@ class Saver:
     def __exit__(self, *_: object) -> None:
         self.wait()
 
-    def save(self, manifest: Manifest) -> None:
+    def save(self, manifest: Manifest, notes: Mapping[str, str] | None = None) -> None:
+        """The leader's `notes` are further files, as text by name."""
         self.wait()
+        self.notes = notes or {}
         # Not an executor's thread, which the interpreter would wait for at exit, however stuck it is.
         self.thread = threading.Thread(target=self._try_write, args=(manifest, copy_to_host(self.boxes)), daemon=True)
         self.thread.start()
@@ -100,6 +103,8 @@ class Saver:
     def _commit(self, manifest: Manifest, folder: Path) -> None:
         self.tokenizers.save(self.draft / TOKENIZERS)
         sync(*(self.draft / TOKENIZERS).rglob("*"), self.draft / TOKENIZERS)
+        for name, text in self.notes.items():
+            write_atomically(self.draft / name, text)
         manifest.write(self.draft)
         if folder.exists():  # It has lost its manifest, or the run would have gone on from it.
             folder.rename(self.root / f"damaged-{folder.name}-{int(time.time())}")

@@ -17,6 +17,7 @@ from megatron_ernie.cli.inspect import inspect
 from megatron_ernie.cli.plan import plan
 from megatron_ernie.cli.prepare import prepare
 from megatron_ernie.cli.report import report
+from megatron_ernie.cli.rl import rl
 from megatron_ernie.cli.serve import serve
 from megatron_ernie.cli.train import train, train_refiner, train_tokenizer
 from megatron_ernie.errors import UserError
@@ -50,6 +51,7 @@ data_app.command()(prepare)
 tokenizer_app.command()(serve)
 
 app.command()(train)
+app.command()(rl)
 app.command("import")(import_)
 app.command()(export)
 app.command()(plan)

@@ -85,6 +85,12 @@ class Engine:
             self.scheduler.cancel(dropped)
             self.unfinished -= dropped
 
+    def weights_changed(self) -> None:
+        """Call this after writing into the backbone's weights. Requests under way go on with the cache they have."""
+        self.backbone.weights_changed()
+        # A graph has recorded where the FP8 copies of the old weights lay.
+        self.runner = Runner(self.backbone, self.cache, self.runner.graphs is not None)
+
     def step(self) -> dict[int, Generation]:
         """Run the model once. Returns the requests that ended."""
         with torch.inference_mode():

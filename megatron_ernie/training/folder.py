@@ -26,6 +26,7 @@ MAY_CHANGE = (
     *("train.steps", "train.tokens", "train.stop_at", "train.micro_batch", "train.valid_", "stages", "refiner."),
     *("memory.recompute", "memory.offload", "memory.budget_gib", "memory.expert_rows", "memory.loss_rows"),
     *("memory.expandable_segments", "services.", "serve."),
+    *("rl.valid_", "rl.samplers", "rl.max_batch", "rl.cache_", "rl.workers", "rl.timeout_", "rl.max_failures"),
 )
 """Keys, by their beginnings, that leave the steps already taken as they were. Training data is compared by content."""
 
@@ -78,6 +79,10 @@ class RunFolder:
     def started(self) -> bool:
         """Whether there is anything to lose."""
         return bool(step_folders(self.checkpoints)) or (self.metrics.is_file() and self.metrics.stat().st_size > 0)
+
+    @property
+    def holds_rl(self) -> bool:
+        return any(key.startswith("rl.") for key in self._read().settings)
 
     @property
     def saved_step(self) -> int:

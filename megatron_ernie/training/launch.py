@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import torch
 
 from megatron_ernie.checkpoint.manifest import Manifest, Position
+from megatron_ernie.checkpoint.stored import StoredModel
 from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.data.indexing.encoded import Encoders
 from megatron_ernie.data.streaming.stream import Stream
@@ -13,6 +14,7 @@ from megatron_ernie.model.layout import AXES, check_layout
 from megatron_ernie.parallel.device import choose_device, choose_precision, describe_kernels
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.world import World
+from megatron_ernie.tokenizers.bundle import Tokenizers
 from megatron_ernie.tokenizers.service.connection import connect
 from megatron_ernie.training import origin
 from megatron_ernie.training.elastic import check_elastic
@@ -38,15 +40,12 @@ class Launch:
         settings = {key: value for key, value in config.flat().items() if key not in PER_NODE}
         world.agree(settings, "Start all nodes with the same config and overrides.")
         with world.together():
-            self.source = origin.find_source(config, self.folder)
+            self.source = self._find_source(config)
             self.config = origin.adopt_architecture(config, self.source)
             self._plan_steps()
             self._check_machine()
-            corpus = Corpus(config.data)
         world.agree({"the device": self.device.type, "the precision": self.precision}, "Set both in the config.")
-        self._claim_folder(resources)
-        self._provide_tokenizers(corpus)
-        self._open_data(corpus, resources)
+        self._open(resources)
 
     def build_trainer(self) -> Trainer:
         mesh = Mesh(self.layout, self.world, self.device, self.config.model.kv_heads)
@@ -65,13 +64,24 @@ class Launch:
             position=position,
             model=self.config.model,
             vocab_size=self.vocab_size,
-            stream=self._stream_name,
+            stream=self.stream_name,
             earlier_positions=self.recipe.positions_before(stage),
             seq_len=stage.seq_len,
             max_length=max(*lengths, self.source.max_length if self.source else 0),
             frozen=self.config.train.freeze,
             expert_use=expert_use,
         )
+
+    def _find_source(self, config: Config) -> StoredModel | None:
+        return origin.find_source(config, self.folder)
+
+    def _open(self, resources: ExitStack) -> None:
+        with self.world.together():
+            corpus = Corpus(self.config.data)
+        self._claim_folder(resources)
+        self._provide_tokenizers(corpus)
+        self._open_data(corpus, resources)
+        self._find_start()
 
     def _plan_steps(self) -> None:
         checkpoint = origin.find_checkpoint(self.config, self.folder)
@@ -110,7 +120,10 @@ class Launch:
         with self.world.together():
             corpus.survey(self.display.working)
             check_audio_levels(self.config, provision.audio_levels())
-        self.tokenizers = provision.everything()
+        self._adopt(provision.everything())
+
+    def _adopt(self, tokenizers: Tokenizers) -> None:
+        self.tokenizers = tokenizers
         with self.world.together():
             self.config = origin.adopt_tokenizers(self.config, self.tokenizers)
             self.vocab_size = (self.source or self.tokenizers.text).vocab_size
@@ -125,10 +138,14 @@ class Launch:
             self.valid = {stage.number: data.valid_stream(stage.seq_len, model.mtp_depth) for stage in self.stages}
         contents = {"the content of data.train": data.fingerprint, "the content of data.valid": data.valid_fingerprint}
         world.agree(contents, "Give all nodes the same files.")
+        self.fingerprint = data.fingerprint
+
+    def _find_start(self) -> None:
+        world = self.world
         with world.together():
-            self.start = origin.starting_position(self.checkpoint, self.source, self._stream_name, self.recipe)
+            self.start = origin.starting_position(self.checkpoint, self.source, self.stream_name, self.recipe)
             if world.leads:
-                self.folder.check_data(data.fingerprint)
+                self.folder.check_data(self.fingerprint)
         world.agree({"the newest checkpoint's step": self.steps.start - 1}, "run.dir must be on shared storage.")
 
     def _encoders(self, resources: ExitStack) -> Encoders | None:
@@ -152,8 +169,8 @@ class Launch:
             raise UserError(f"stages.{stage.number}: " * bool(config.stages) + str(error)) from error
 
     @property
-    def _stream_name(self) -> str:
-        return f"{self.data.fingerprint}-{self.config.run.seed}"
+    def stream_name(self) -> str:
+        return f"{self.fingerprint}-{self.config.run.seed}"
 
     def _describe(self, mesh: Mesh) -> None:
         model, say = self.config.model, self.display.say
@@ -162,6 +179,14 @@ class Launch:
         say(", ".join([describe_kernels(self.device), self.precision, *layout]))
         total, active = (model.parameters(self.vocab_size, active) for active in (False, True))
         say(f"{total / 1e6:,.2f}M parameters, {active / 1e6:,.2f}M active, vocabulary of {self.vocab_size:,}")
+        self._describe_data()
+        if self.checkpoint:
+            say(f"Resuming after step {self.start.step}, at sample {self.start.samples:,}, from {self.checkpoint}")
+        elif self.source:
+            say(f"Starting from the weights of {self.source.folder}")
+
+    def _describe_data(self) -> None:
+        say = self.display.say
         for stage in self.recipe.stages:
             name, tokens = f"Stage {stage.number}: " * (len(self.recipe.stages) > 1), self.data.train_tokens
             size = f"{'up to ' * bool(stage.ramp)}{stage.global_batch * stage.seq_len:,} tokens"
@@ -169,10 +194,6 @@ class Launch:
             say(f"{name}{len(stage.steps):,} steps of {size}, or {epochs}")
         if len(classes := self.data.describe(self.stages[0].seq_len, self.stages[0].mixture)) > 1:
             say("\n".join(f"  {line}" for line in classes))
-        if self.checkpoint:
-            say(f"Resuming after step {self.start.step}, at sample {self.start.samples:,}, from {self.checkpoint}")
-        elif self.source:
-            say(f"Starting from the weights of {self.source.folder}")
 
 
 def check_audio_levels(config: Config, levels: int) -> None:

@@ -1,6 +1,7 @@
 """One step's passes through this rank's stages."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -16,6 +17,16 @@ from megatron_ernie.parallel.schedule import Compute, build_schedule
 from megatron_ernie.sequence.batch import Batch
 
 
+class Loss(Protocol):
+    """Takes the place of the model's own losses at the last stage."""
+
+    @property
+    def terms(self) -> Sequence[str]: ...
+
+    def __call__(self, model: Backbone, hidden: Tensor, rows: Rows) -> None:
+        """From the last stage's output, add sums over own rows to `rows.losses`."""
+
+
 class Passes:
     """Runs a batch through the pipeline, in micro-batches.
 
@@ -27,18 +38,20 @@ class Passes:
         self,
         model: Backbone,
         mesh: Mesh,
-        batches: list[Batch],
+        batches: Sequence[Batch],
         subnet: Subnet = WHOLE,
         scales: Mapping[str, Tensor] | None = None,
         on_grads: Callable[[str], None] | None = None,
         keeper: Keeper = PLAIN,
+        loss: Loss | None = None,
     ) -> None:
         self.model, self.mesh, self.scales, self.on_grads = model, mesh, scales or {}, on_grads
         self.rows = {number: Rows(batch, model.settings, mesh, subnet, keeper) for number, batch in enumerate(batches)}
         self.actions = build_schedule(mesh.layout.pp, mesh.layout.vp, len(batches), bool(scales))[mesh.pp.index]
         self.turns = {action: number for number, action in enumerate(self.actions)}
         self.counts = [rows.count for rows in self.rows.values()]
-        self.sums = dict.fromkeys(loss_terms(model.settings), torch.zeros((), dtype=torch.float64, device=mesh.device))
+        self.add_losses, terms = (loss, loss.terms) if loss else (Backbone.add_losses, loss_terms(model.settings))
+        self.sums = dict.fromkeys(terms, torch.zeros((), dtype=torch.float64, device=mesh.device))
 
     def run(self) -> Tensor:
         """This rank's part of each term's sum, fp64 [terms]."""
@@ -57,7 +70,7 @@ class Passes:
         rows.keeper.begin(due=self.turns.get(Compute(stage, micro_batch, backward=True), 0))
         hidden = self.model(rows, stage, hidden, self.on_grads if self._is_last(micro_batch) else None)
         if not stages_after:
-            self.model.add_losses(hidden, rows)
+            self.add_losses(self.model, hidden, rows)
         losses, rows.losses = rows.losses, {}
         for term, value in losses.items():
             self.sums[term] = self.sums[term] + value.detach()

@@ -42,13 +42,19 @@ class Display:
         self._advance(activity, share, activity, f"{activity}: {share:.0%}")
 
     def step(self, metrics: dict[str, float], last_step: int) -> None:
+        if "reward" in metrics:
+            result = f"reward {metrics['reward']:.3f}  entropy {metrics['entropy']:.3f}"
+        else:
+            result = f"loss {_losses(metrics, 'loss')}"
         line = (
-            f"step {metrics['step']}/{last_step}  loss {_losses(metrics, 'loss')}  lr {metrics['lr']:.1e}  "
+            f"step {metrics['step']}/{last_step}  {result}  lr {metrics['lr']:.1e}  "
             f"{metrics['tokens_per_s']:,.0f} tokens/s"
         )
         line += f"  MFU {metrics['mfu']:.1%}" if "mfu" in metrics else ""
         if "valid/loss" in metrics:
             self.say(f"{line}  validation loss {_losses(metrics, 'valid/loss')}")
+        elif "valid/accuracy" in metrics:
+            self.say(f"{line}  validation accuracy {metrics['valid/accuracy']:.1%}")
         elif metrics["step"] == last_step or self.activity != "training":
             self.say(line)
         self._advance("training", metrics["step"] / last_step, line, line)

@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
@@ -22,20 +23,28 @@ from megatron_ernie.training.records import Record, open_records
 from megatron_ernie.training.settings import Config
 from megatron_ernie.training.trainer import Metrics
 
+L = TypeVar("L", bound=Launch)
+
 SERVED_AHEAD = 4
 """Batches in the making at once where services tokenize. It hides their latency, and keeps several replicas busy."""
 
 
 def train(config: Config) -> None:
     """Start the run that `config` describes, or take it up again, and train it to its end."""
-    with join_world() as world, Display(silent=not world.leads) as display, ExitStack() as resources:
-        launch = Launch(config, world, display, resources)
+    with join_world() as world, Display(silent=not world.leads) as display:
+        run_to_end(partial(Launch, config, world, display), Run)
+
+
+def run_to_end(open_launch: Callable[[ExitStack], L], open_run: Callable[[L, ExitStack], "Run"]) -> None:
+    with ExitStack() as resources:
+        launch = open_launch(resources)
+        config, world, display = launch.config, launch.world, launch.display
         if not launch.steps:
             display.say(f"{config.run.dir} is at step {launch.start.step} already: there is nothing to train.")
             return
         run = None
         try:
-            run = Run(launch, resources)
+            run = open_run(launch, resources)
             run.train()
         except torch.OutOfMemoryError as error:
             stage = launch.recipe.stage_at(run.position.step + 1 if run else launch.steps.start)
@@ -62,18 +71,17 @@ class Run:
         self.records: list[Record] = []
         with world.together():
             if world.leads:
-                folder.begin(config, launch.data.fingerprint)
+                folder.begin(config, launch.fingerprint)
                 self.records = open_records(folder, config, resources)
 
     def train(self) -> None:
         config, display, profiler = self.config, self.launch.display, self._profiler()
-        ahead = SERVED_AHEAD if config.services.vision or config.services.audio else 1
-        with self.saver, closing(feed(self._orders(), self.trainer.mesh, ahead)) as batches:
+        with self.saver, closing(self._batches()) as batches:
             for step in self.steps:
                 began = time.perf_counter()
                 with profiler.step(step):
                     batch, waited = next(batches), time.perf_counter() - began
-                    metrics = self.trainer.step(batch, step)
+                    metrics = self._learn(batch, step)
                 metrics = self._advance(metrics, time.perf_counter() - began, waited)
                 if step % config.train.valid_every == 0 or step == self.recipe.stage_at(step).steps[-1]:
                     metrics |= self._validate()
@@ -81,13 +89,26 @@ class Run:
                     record(metrics)
                 display.step(metrics, self.steps[-1])
                 if step % config.checkpoint.every == 0 or step == self.steps[-1]:
-                    self.saver.save(self.launch.manifest(self.position, self.trainer.routers.use.tolist()))
+                    self.saver.save(
+                        self.launch.manifest(self.position, self.trainer.routers.use.tolist()), self._notes()
+                    )
         display.say(f"Saved step {self.position.step} in {self.launch.folder.checkpoints}")
         if (stage := self.recipe.stage_at(self.steps.stop)).parallel != self.launch.layout:
             display.say(
                 f"stages.{stage.number} has another layout. Start the same command again, on a number of ranks that "
                 f"{stage.parallel.least_ranks} divides."
             )
+
+    def _batches(self) -> Generator[Any, None, None]:
+        is_served = self.config.services.vision or self.config.services.audio
+        return feed(self._orders(), self.trainer.mesh, SERVED_AHEAD if is_served else 1)
+
+    def _learn(self, batch: Any, step: int) -> Metrics:
+        return self.trainer.step(batch, step)
+
+    def _notes(self) -> dict[str, str]:
+        """Further files for a checkpoint."""
+        return {}
 
     def _orders(self) -> Iterator[Order]:
         position = self.position
@@ -120,7 +141,9 @@ class Run:
             metrics["vision_level"] = self.position.vision_level
         speed = {"tokens": self.position.tokens, "tokens_per_s": tokens / seconds, "data_wait": waited / seconds}
         if peak := peak_flops(self.launch.device):
-            flops = self.config.model.training_flops(self.launch.vocab_size, tokens, pairs)
+            flops = self.config.model.training_flops(
+                self.launch.vocab_size, metrics.get("trained_tokens", tokens), pairs
+            )
             speed["mfu"] = flops / seconds / (peak * self.launch.world.size)
         return {"step": self.position.step, **metrics, **speed}
 

@@ -240,6 +240,8 @@ class Sections(Settings):
         """A section that is absent or empty is one with no keys, so that a missing key is reported by its full name."""
         if not isinstance(values, dict):
             return values
+        if "rl" in values and "rl" not in cls.model_fields:
+            raise ValueError("this config has an rl section. Run it with: ernie rl")
         empty = (name for name in cls.model_fields if values.get(name) is None)
         return {**values, **{name: () if name == "stages" else {} for name in empty}}
 

@@ -1,6 +1,6 @@
 """The model with its optimizer, and one step of both."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -18,7 +18,7 @@ from megatron_ernie.sequence.batch import Batch
 from megatron_ernie.training.balance import LossBalance
 from megatron_ernie.training.elastic import draw_subnet
 from megatron_ernie.training.memory import build_keeper
-from megatron_ernie.training.passes import Passes
+from megatron_ernie.training.passes import Loss, Passes
 from megatron_ernie.training.recipe import Recipe, Stage
 from megatron_ernie.training.routers import Routers
 from megatron_ernie.training.selection import check_patterns, first_match, freeze
@@ -48,7 +48,7 @@ class Trainer:
         subnet = draw_subnet(config.elastic, config.model, config.run.seed, step, self.mesh.device)
         factors, totals = self._factors(stage, self.balance), self._totals(batch)
         sums, grad_norm = self.accumulate(batch.split(stage.micro_batch), subnet, factors, totals)
-        self._update(step, lr, grad_norm)
+        self.update(step, lr, grad_norm)
         usage = self.routers.rebalance(stage.bias_speed, subnet)
         offloaded = self.mesh.sum(sums.new_full((), self.keeper.moved_gib))
         others = usage | {"grad_norm": grad_norm, "offloaded_gib": offloaded, "tokens": totals[-2], "pairs": totals[-1]}
@@ -63,17 +63,23 @@ class Trainer:
 
         Each token's loss is divided by the whole step's weight, so no way of splitting the batch changes the gradient.
         """
-        self.model.train()
-        self.optimizer.zero_grad()
         shares = dict(zip(self.terms, _or_one(totals[:-2]).reciprocal().float(), strict=True))
         scales = {term: factor * shares[term] for term, factor in factors.items()}
-        return self._run(micro_batches, subnet, scales), self.optimizer.finish_reducing()
+        return self.descend(micro_batches, subnet, scales)
+
+    def descend(
+        self, micro_batches: Sequence[Batch], subnet: Subnet, scales: dict[str, Tensor], loss: Loss | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """As `accumulate`, for the sum of any loss's terms times their `scales`."""
+        self.model.train()
+        self.optimizer.zero_grad()
+        return self.run(micro_batches, subnet, scales, loss), self.optimizer.finish_reducing()
 
     def evaluate(self, batches: Iterable[Batch], step: int = 1, subnet: Subnet = WHOLE) -> Metrics:
         """With the stage of `step`, and without the loss balance, so that all steps' values compare."""
         self.model.eval()
         stage = self.recipe.stage_at(step)
-        parts = [(self._run(batch.split(stage.micro_batch), subnet), self._totals(batch)) for batch in batches]
+        parts = [(self.run(batch.split(stage.micro_batch), subnet), self._totals(batch)) for batch in batches]
         sums, totals = (torch.stack(part).sum(0) for part in zip(*parts, strict=True))
         return self._measure(sums, totals, self._factors(stage, LossBalance(self.config.balance)), {})[1]
 
@@ -103,10 +109,17 @@ class Trainer:
             boxes += [replace(box, name=f"optimizer.{box.name}.{moment}") for box in moments]
         return boxes
 
-    def _run(self, micro_batches: list[Batch], subnet: Subnet, scales: dict[str, Tensor] | None = None) -> Tensor:
+    def run(
+        self,
+        micro_batches: Sequence[Batch],
+        subnet: Subnet,
+        scales: dict[str, Tensor] | None = None,
+        loss: Loss | None = None,
+    ) -> Tensor:
+        """This rank's sums of the terms. Without `scales`, there is no backward pass."""
         on_grads = self.optimizer.reduce if scales else None
         with self.keeper.step(*micro_batches[0].tokens.shape):
-            return Passes(self.model, self.mesh, micro_batches, subnet, scales, on_grads, self.keeper).run()
+            return Passes(self.model, self.mesh, micro_batches, subnet, scales, on_grads, self.keeper, loss).run()
 
     def _factors(self, stage: Stage, balance: LossBalance) -> dict[str, float]:
         """What the loss takes of each term's mean."""
@@ -135,7 +148,7 @@ class Trainer:
             metrics["loss/mtp"] = fmean(depths)
         return means, metrics | dict(zip(others, host[2 * count :], strict=True))
 
-    def _update(self, step: int, lr: float, grad_norm: Tensor) -> None:
+    def update(self, step: int, lr: float, grad_norm: Tensor) -> None:
         settings = self.config.optimizer
         excess = None if settings.clip is None else (grad_norm / settings.clip).clamp(min=1)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from megatron_ernie.config import read_config
 from megatron_ernie.errors import UserError
+from megatron_ernie.rl.settings import RLConfig
 from megatron_ernie.training.folder import RunFolder
 from megatron_ernie.training.recipe import Recipe
 from megatron_ernie.training.settings import Config
@@ -42,7 +43,7 @@ class History:
             raise UserError(f"{path} {problem}. Give the run.dir of `ernie train`.")
         if not folder.config.is_file():
             raise UserError(f"the run {path} has not begun to train its model, so there is nothing to show yet.")
-        self.config = read_config(Config, folder.config)
+        self.config = read_config(RLConfig if folder.holds_rl else Config, folder.config)
         self.recipe = Recipe(self.config)
         self.curves = _read_curves(folder.metrics) if folder.metrics.exists() else {}
         self.step = int(max((curve.steps[-1] for curve in self.curves.values()), default=0))

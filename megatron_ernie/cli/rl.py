@@ -1,0 +1,18 @@
+"""`ernie rl`."""
+
+from megatron_ernie.cli.options import ConfigFile, Overrides, read_run_config
+from megatron_ernie.memory.allocator import use_expandable_segments
+from megatron_ernie.rl.settings import RLConfig
+
+
+def rl(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Train a model on the rewards of its own answers, after SFT if none is named. The same command again resumes.
+
+    On several ranks: torchrun --nproc-per-node N -m megatron_ernie rl CONFIG
+    """
+    settings = read_run_config(RLConfig, config, overrides)
+    if settings.memory.expandable_segments:
+        use_expandable_segments()
+    from megatron_ernie.rl import run
+
+    run.train(settings)

@@ -1,0 +1,106 @@
+"""The leader's part of a run: choosing each step's responses, and measuring the model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+from pydantic import ValidationError
+
+from megatron_ernie.checkpoint.manifest import Manifest
+from megatron_ernie.errors import UserError
+from megatron_ernie.inference.prompt import Reader
+from megatron_ernie.rl.buffer import Buffer
+from megatron_ernie.rl.controller import Controller
+from megatron_ernie.rl.experience import Response
+from megatron_ernie.rl.launch import RLLaunch
+from megatron_ernie.rl.pools import Samplers, Workers
+from megatron_ernie.rl.queries import VERSION, Progress, Queries
+from megatron_ernie.rl.rollout import Group
+from megatron_ernie.rl.sampler import Blueprint
+from megatron_ernie.rl.tasks import Query
+from megatron_ernie.training.trainer import Metrics
+
+FILE_NAME = "queries.json"
+"""In a checkpoint."""
+
+
+class Coach:
+    def __init__(self, launch: RLLaunch, blueprint: Blueprint, samplers: Samplers, workers: Workers) -> None:
+        config, stored, checkpoint = launch.config, blueprint.open(), launch.checkpoint
+        self.config, self.settings, self.display = config, config.rl, launch.display
+        for tokenizer in stored.tokenizers.media().values():
+            tokenizer.to(launch.device)
+        goes_on = checkpoint and Manifest.read(checkpoint).stream == launch.stream_name
+        progress = _read_progress(checkpoint / FILE_NAME) if checkpoint and goes_on else Progress()
+        self.queries = Queries(launch.tasks.train, Reader(stored), config, progress)
+        self.valid = launch.tasks.valid[: config.train.valid_sequences]
+        self.queries.check([*launch.tasks.train, *self.valid])
+        self.controller = Controller(config, stored.tokenizer, samplers, workers)
+        self.buffer = Buffer(self.queries, self.controller)
+
+    def next_step(self) -> tuple[list[list[Response]], Metrics]:
+        """The responses for each update, and what was measured on them."""
+        groups, shares = self.buffer.take(), [list[Response]() for _ in range(self.settings.updates)]
+        for number, group in enumerate(groups):
+            mastered = self.queries.note(group) > self.settings.wpsm.accuracy
+            pairs = zip(group.scored, group.advantages(), strict=True)
+            shares[number % len(shares)] += [Response(each, gain, mastered and each.correct) for each, gain in pairs]
+        metrics = _measure(groups) | {"failures": self.controller.take_failures()}
+        metrics["tokens"] = sum(rollout.positions for group in groups for rollout in group.rollouts)
+        if self.settings.hints.share:
+            metrics["hint_tokens"] = fmean(group.hint for group in groups)
+        return shares, metrics
+
+    def validate(self) -> Metrics:
+        groups = self._try(self.valid, self.settings.valid_samples, "Validating")
+        return {f"valid/{name}": value for name, value in _measure(groups).items()}
+
+    def measure_pass_rates(self) -> None:
+        """Once in a run, if it has hints."""
+        progress = self.queries.progress
+        if self.settings.hints.share and not progress.pass_rates:
+            groups = self._try(self.queries.queries, self.settings.group, "Measuring pass rates for hints")
+            progress.pass_rates = [group.accuracy for group in groups]
+
+    def notes(self) -> dict[str, str]:
+        return {FILE_NAME: self.queries.progress.model_dump_json()}
+
+    def _try(self, queries: Sequence[Query], samples: int, activity: str) -> list[Group]:
+        """In parts of a few steps' size, which bounds the media that are held."""
+        groups, size = list[Group](), 4 * max(self.config.train.global_batch, self.settings.max_batch // samples)
+        for start in range(0, len(queries), size):
+            part = [self.queries.trial(each, n, samples) for n, each in enumerate(queries[start : start + size], start)]
+            self.controller.start(part)
+            self.controller.finish(part)
+            self.controller.take_failures()
+            for rollout in (rollout for group in part for rollout in group.rollouts):
+                rollout.prompt, rollout.experts = rollout.prompt._replace(before=[]), None
+            groups += part
+            if len(queries) > 4 * size:
+                self.display.working(activity, len(groups) / len(queries))
+        return groups
+
+
+def _measure(groups: Sequence[Group]) -> Metrics:
+    """A sampled token's mean surprise is the mean entropy, so that needs no pass of the trainer."""
+    if not groups:
+        return {}
+    if not (scored := [rollout for group in groups for rollout in group.scored]):
+        raise UserError("no response of a step got a reward, for the reasons above. Mend the function, and run again.")
+    log_probs = [each for rollout in scored for each in rollout.log_probs]
+    return {
+        "reward": fmean(reward for group in groups for reward in group.rewards),
+        "accuracy": fmean(rollout.correct for rollout in scored),
+        "entropy": -fmean(log_probs),
+        "response_tokens": len(log_probs) / len(scored),
+    }
+
+
+def _read_progress(path: Path) -> Progress:
+    try:
+        progress = Progress.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError) as error:
+        raise UserError(f"{path} is damaged. Move its folder away to go on from the checkpoint before.") from error
+    if progress.version > VERSION:
+        raise UserError(f"{path} was written by a newer megatron-ernie. Upgrade to resume it.")
+    return progress

@@ -1,0 +1,126 @@
+"""The controller, which moves each rollout between the samplers and the CPU workers until it has its reward."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from itertools import count
+from typing import NamedTuple
+
+from megatron_ernie.errors import UserError
+from megatron_ernie.rl.pools import Answer, Call, Failure, Lost, Sample, Samplers, Turn, Workers
+from megatron_ernie.rl.rewards import function_path
+from megatron_ernie.rl.rollout import Group, Rollout
+from megatron_ernie.rl.settings import RLConfig
+from megatron_ernie.tokenizers.text import TextTokenizer
+
+log = logging.getLogger(__name__)
+
+MOST_TRIES = 3
+"""A call that has been lost this often is taken to be what ends its workers."""
+
+
+class Asked(NamedTuple):
+    rollout: Rollout
+    call: Call
+    tries: int = 1
+
+
+class Controller:
+    def __init__(self, config: RLConfig, tokenizer: TextTokenizer, samplers: Samplers, workers: Workers) -> None:
+        self.settings, self.length, self.tokenizer = config.rl, config.train.seq_len, tokenizer
+        self.samplers, self.workers, self.keys = samplers, workers, count()
+        self.reward = function_path("rl.reward", self.settings.reward)
+        self.environment = self.settings.environment and function_path("rl.environment", self.settings.environment)
+        self.sampling: dict[int, Rollout] = {}
+        self.replying: dict[int, Asked] = {}
+        self.scoring: dict[int, Asked] = {}
+        self.failures = 0
+        """Since `take_failures`."""
+
+    def start(self, groups: Iterable[Group]) -> None:
+        self._sample(rollout for group in groups for rollout in group.rollouts)
+
+    def advance(self) -> None:
+        """Take in what has ended, and hand out the work that follows from it."""
+        for key, sample in self.samplers.poll().items() if self.sampling else ():
+            self._sampled(self.sampling.pop(key), sample)
+        self._hear(list(self.replying))
+
+    def finish(self, groups: Sequence[Group]) -> None:
+        """Until these have their rewards. Other rollouts go on meanwhile."""
+        rollouts = {rollout for group in groups for rollout in group.rollouts}
+        unwritten = list(rollouts)
+        while unwritten:
+            if unwritten[-1].written:
+                unwritten.pop()
+            else:
+                self.advance()
+        while needed := [key for key, asked in self.scoring.items() if asked.rollout in rollouts]:
+            self._hear(needed)
+
+    def take_failures(self) -> int:
+        failures, self.failures = self.failures, 0
+        return failures
+
+    def _sample(self, rollouts: Iterable[Rollout]) -> None:
+        turns: dict[int, Turn] = {}
+        for rollout in rollouts:
+            self.sampling[key := next(self.keys)] = rollout
+            turns[key] = rollout.next_turn(self.settings.max_tokens)
+        self.samplers.submit(turns)
+
+    def _sampled(self, rollout: Rollout, sample: Sample | Lost) -> None:
+        if isinstance(sample, Lost):
+            self._sample([rollout])
+            return
+        rollout.add_sample(sample)
+        may_go_on = rollout.turns < self.settings.turns and len(rollout.own) < self.settings.max_tokens
+        if self.environment and sample.calls and may_go_on:
+            self._ask(Asked(rollout, Call(self.environment, sample.text, rollout.query.record)))
+        else:
+            self._score(rollout)
+
+    def _score(self, rollout: Rollout) -> None:
+        rollout.written = True
+        self._ask(Asked(rollout, Call(self.reward, rollout.text, rollout.query.record)))
+
+    def _ask(self, asked: Asked) -> None:
+        (self.scoring if asked.rollout.written else self.replying)[key := next(self.keys)] = asked
+        self.workers.submit({key: asked.call})
+
+    def _hear(self, needed: Sequence[int]) -> None:
+        for key, answer in self.workers.poll(needed).items() if needed else ():
+            asked = self.scoring.pop(key, None) or self.replying.pop(key)
+            if isinstance(answer, Lost) and asked.tries < MOST_TRIES:
+                self._ask(asked._replace(tries=asked.tries + 1))
+            else:
+                self._answered(asked, answer)
+
+    def _answered(self, asked: Asked, answer: Answer | Lost) -> None:
+        rollout = asked.rollout
+        if isinstance(answer, Failure | Lost):
+            self._fail(asked, answer.reason)
+        elif isinstance(answer, str) == rollout.written:
+            self._fail(asked, f"it returned {answer!r:.80}, not {'a number' if rollout.written else 'text'}")
+        elif isinstance(answer, str):
+            self._reply(rollout, answer)
+        else:
+            rollout.reward = answer
+
+    def _reply(self, rollout: Rollout, text: str) -> None:
+        ids = self.tokenizer.encode([text])[0].tolist()
+        if rollout.positions + len(ids) < self.length:
+            rollout.add_reply(text, ids)
+            self._sample([rollout])
+        else:
+            self._score(rollout)
+
+    def _fail(self, asked: Asked, reason: str) -> None:
+        call, where = asked.call, asked.rollout.query.task.where
+        what = f"{call.function} failed on {where}, given {call.text!r:.80}: {reason}."
+        asked.rollout.written, self.failures = True, self.failures + 1
+        if self.failures > self.settings.max_failures:
+            raise UserError(
+                f"{what} That makes more than rl.max_failures={self.settings.max_failures} in one step. Mend the "
+                "function, and run the same command again."
+            )
+        log.warning("%s That response is left out.", what)

@@ -1,0 +1,85 @@
+"""`ernie rl`: the loop of `ernie train`, with batches that the model writes itself."""
+
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+from megatron_ernie.parallel.world import join_world
+from megatron_ernie.rl.coach import Coach
+from megatron_ernie.rl.experience import Response
+from megatron_ernie.rl.launch import RLLaunch, train_first_model
+from megatron_ernie.rl.learner import Learner
+from megatron_ernie.rl.pools import Samplers, Workers
+from megatron_ernie.rl.processes import LocalWorkers, check_functions
+from megatron_ernie.rl.sampler import Blueprint, LocalSamplers
+from megatron_ernie.rl.settings import RLConfig
+from megatron_ernie.rl.tasks import Tasks
+from megatron_ernie.training.progress import Display
+from megatron_ernie.training.run import Run, run_to_end
+from megatron_ernie.training.trainer import Metrics
+
+Shares = tuple[list[list[Response]], Metrics]
+"""A step's responses for each update, and what was measured on them. Only the leader has any."""
+
+
+def train(config: RLConfig) -> None:
+    """Start the run that `config` describes, or take it up again, and train it to its end."""
+    with join_world() as world, Display(silent=not world.leads) as display:
+        with world.together():
+            tasks = Tasks(config.data)
+            if world.leads:
+                check_functions(config.rl)
+        train_first_model(config, tasks, world, display)
+        run_to_end(lambda resources: RLLaunch(config, tasks, world, display, resources), RLRun)
+
+
+def open_pools(launch: RLLaunch, blueprint: Blueprint, resources: ExitStack) -> tuple[Samplers, Workers]:
+    settings = blueprint.config.rl
+    workers = resources.enter_context(closing(LocalWorkers(settings.workers, settings.timeout_seconds)))
+    return LocalSamplers(blueprint, launch.device, resources), workers
+
+
+class RLRun(Run):
+    def __init__(self, launch: RLLaunch, resources: ExitStack) -> None:
+        super().__init__(launch, resources)
+        self.learner, self.coach = Learner(self.trainer, launch.config.rl), None
+        with self._leading():
+            if launch.world.leads:
+                blueprint = Blueprint(launch.config, launch.source.folder, launch.precision)
+                self.coach = Coach(launch, blueprint, *open_pools(launch, blueprint, resources))
+        self._send_weights()
+        self.before: Metrics = self._validate() if self.position.step == 0 else {}
+        """The first line's validation is that of the model which the run starts from."""
+        with self._leading():
+            if self.coach:
+                self.coach.measure_pass_rates()
+
+    def _batches(self) -> Generator[Shares, None, None]:
+        while True:
+            with self._leading():
+                shares = self.coach.next_step() if self.coach else ([], {"tokens": 0})
+            yield shares
+
+    def _learn(self, batch: Any, step: int) -> Metrics:
+        (shares, measured), before, self.before = batch, self.before, {}
+        metrics = self.learner.step(shares, step) | measured | before
+        self._send_weights()
+        return metrics
+
+    def _validate(self) -> Metrics:
+        with self._leading():
+            return self.coach.validate() if self.coach else {}
+
+    def _notes(self) -> dict[str, str]:
+        return self.coach.notes() if self.coach else {}
+
+    def _send_weights(self) -> None:
+        weights = self.learner.weights()
+        if self.coach:
+            self.coach.controller.samplers.load(weights)
+
+    @contextmanager
+    def _leading(self) -> Iterator[None]:
+        """For work of the leader alone. It overlaps with a save, which needs the world until it has ended."""
+        with self.launch.world.together(), self.saver:
+            yield
