@@ -46,6 +46,7 @@ class Coach:
             pairs = zip(group.scored, group.advantages(), strict=True)
             shares[number % len(shares)] += [Response(each, gain, mastered and each.correct) for each, gain in pairs]
         metrics = _measure(groups) | {"failures": self.controller.take_failures()}
+        metrics["loss/text"] = metrics["entropy"]  # The cross-entropy of the model's own samples.
         metrics["tokens"] = sum(rollout.positions for group in groups for rollout in group.rollouts)
         if self.settings.hints.share:
             metrics["hint_tokens"] = fmean(group.hint for group in groups)
