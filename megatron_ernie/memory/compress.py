@@ -17,10 +17,17 @@ class Compressor:
     def __init__(self, keep: Callable[[Tensor], Restore]) -> None:
         self.keep = keep
         self.stored = WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, Restore]]()
+        self.sparing = False
+        """While it is set, what is saved stays in bf16."""
 
     def spare(self, tensor: Tensor, source: Tensor | None = None) -> None:
         """If `tensor` is saved, store it as it is, or as the `source` of which it is an exact cast."""
         self._views(tensor)[_place(tensor)] = self.keep(tensor if source is None else source)
+
+    def remake(self, tensor: Tensor, compute: Callable[[Tensor], Tensor], source: Tensor) -> None:
+        """If `tensor` is saved, store nothing: it is `compute(source)`, and `source` is stored anyway."""
+        restore = self.pack(source)
+        self._views(tensor)[_place(tensor)] = lambda: compute(restore())
 
     def pack(self, tensor: Tensor) -> Restore:
         views, place, shape, dtype = self._views(tensor), _place(tensor), tensor.shape, tensor.dtype
@@ -28,7 +35,7 @@ class Compressor:
             is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
             if is_weight or dtype != torch.bfloat16 or not tensor.numel():
                 return self.keep(tensor)
-            views[place] = self._quantize(tensor)
+            views[place] = self.keep(tensor.contiguous()) if self.sparing else self._quantize(tensor)
         restore = views[place]
         return lambda: restore().view(shape).to(dtype)
 

@@ -81,7 +81,11 @@ class Keeper:
 
     def feed_forward(self, module: nn.Module, compute: Compute, x: Tensor) -> Tensor:
         """`compute(x)`, which is a block's experts or MLP."""
-        return self._twice(module, compute, self.exact(x)) if self.settings.recompute == "selective" else compute(x)
+        if self.settings.recompute != "selective":
+            return compute(x)
+        if self.compressor:
+            self.compressor.spare(x)
+        return self._twice(module, compute, x)
 
     def note_choice(self, expert_ids: Tensor) -> None:
         if self.noted is not None:
@@ -91,16 +95,27 @@ class Keeper:
         """While a part runs again, the experts that it chose the first time."""
         return self.recalled.pop() if self.recalled else None
 
-    def exact(self, tensor: Tensor) -> Tensor:
-        """`tensor`, which will not be stored in FP8."""
+    def exactly(self, compute: Callable[..., Tensor], *inputs: object) -> Tensor:
+        """`compute(*inputs)`. Nothing that it saves is stored in FP8."""
+        if not self.compressor:
+            return compute(*inputs)
+        self.compressor.sparing = True
+        result = compute(*inputs)
+        self.compressor.sparing = False
+        return result
+
+    def remade(self, compute: Compute, x: Tensor) -> Tensor:
+        """`compute(x)`, which is cheap and saves `x`. Where that is in FP8, backward makes the result again from it."""
+        result = compute(x)
         if self.compressor:
-            self.compressor.spare(tensor)
-        return tensor
+            self.compressor.remake(result, compute, x)
+        return result
 
     def widened(self, tensor: Tensor) -> Tensor:
         """`tensor` in fp32. Where others are stored in FP8, both are stored as `tensor` is."""
-        wide = self.exact(tensor).float()
+        wide = tensor.float()
         if self.compressor:
+            self.compressor.spare(tensor)
             self.compressor.spare(wide, source=tensor)
         return wide
 

@@ -13,7 +13,7 @@ class MemorySettings(Settings):
     """How a step spends its memory. Only `fp8_activations` changes the result."""
 
     fp8_activations: bool = False
-    """Store what the blocks save for backward in FP8. Queries, keys and the router's input stay in bf16."""
+    """Store what the blocks save for backward in FP8. Attention's operands and the router's input stay in bf16."""
     recompute: Recompute = "none"
     """What runs again in backward: with `selective` each block's experts or MLP, with `full` the whole block."""
     offload: bool = True

@@ -30,7 +30,8 @@ class Block(nn.Module):
         return rows.keeper.block(self, lambda x: self._compute(x, rows), hidden)
 
     def _compute(self, hidden: Tensor, rows: Rows) -> Tensor:
-        normed, hidden = self.mlp_norm.of_sum(self.attention(self.attention_norm(hidden), rows), hidden)
+        normed = rows.keeper.remade(self.attention_norm, hidden)
+        normed, hidden = self.mlp_norm.of_sum(self.attention(normed, rows), hidden)
         return hidden + rows.keeper.feed_forward(self.mlp, lambda x: self.mlp(x, rows), normed)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
@@ -100,13 +100,14 @@ class Rows:
 
         Other ranks' keys travel while the caller prepares the queries.
         """
-        exact = self.keeper.exact  # Backward makes the scores again, and their softmax would magnify an error.
+        # Backward subtracts a term of the output from one of the values, so it would magnify their rounding to FP8.
+        attention = partial(self.keeper.exactly, flashmask_attention)
         if self.route is None:
-            return lambda query: flashmask_attention(exact(query), exact(key), value, self.mask)
+            return lambda query: attention(query, key, value, self.mask)
         pending = fetch_chunks(self.route, key[0], value[0])
 
         def attend(query: Tensor) -> Tensor:
             keys, values = pending()
-            return flashmask_attention(exact(query), exact(keys[None]), values[None], self.mask)
+            return attention(query, keys[None], values[None], self.mask)
 
         return attend

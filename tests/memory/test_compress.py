@@ -67,10 +67,16 @@ def test_the_loss_is_the_same_and_the_gradients_are_near(precision, recompute, n
     errors = {key[0]: relative_error(grad, plain.grads[key]) for key, grad in stored.grads.items()}
     # Rounding to E4M3 is off by 2.7% in the mean square, and a gradient passes several rounded tensors.
     assert 0 < statistics.median(errors.values()) < 0.05
-    assert max(error for name, error in errors.items() if not name.endswith("query")) < 0.1
-    # That of a score is a difference of two terms, one from the values and one from the output, which are rounded
-    # apart. It is small where attention is still flat, and the queries' gradient is made of it alone.
-    assert max(errors.values()) < 0.25
+    assert max(errors.values()) < 0.1
+
+
+def test_the_queries_gradients_stay_near_in_deep_layers():
+    """There the rows are much alike, so any rounding of attention's values or output would be magnified."""
+    config = tiny_config(model={"layers": 12}, train={"seq_len": 256, "global_batch": 1, "precision": "bf16"})
+    plain, stored = with_and_without(None, config, full_batch(config))
+    errors = [relative_error(grad, plain.grads[key]) for key, grad in stored.grads.items() if key[0].endswith("query")]
+    print(errors)
+    assert 0 < max(errors) < 0.1
 
 
 def with_and_without(world, config, batch):

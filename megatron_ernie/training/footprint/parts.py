@@ -108,10 +108,10 @@ class Parts:
         heads = model.heads // self.tp
         query, key = heads * model.head_dim, max(1, model.kv_heads // self.tp) * model.head_dim
         # Without CP, the values are a view that also holds the keys from before their rotation.
-        values = self._row(key, fp8) * (1 if fp8 or self.setup.layout.cp > 1 else 2)
-        saved = 3 * self.rows * self._row(model.hidden, fp8) + self.keys * (key * width + values)
-        saved += rows * (query * width + self._row(query, fp8) + 4 * heads)
-        gradients = (rows * query * (2 + fp8) + self.keys * key * (2 + fp8)) * width
+        keys_and_values = self.keys * key * width * (2 if fp8 or self.setup.layout.cp > 1 else 3)
+        saved = (2 if fp8 else 3) * self.rows * self._row(model.hidden, fp8) + keys_and_values
+        saved += rows * (2 * query * width + 4 * heads)
+        gradients = 2 * (rows * query + self.keys * key) * width
         working = 2 * self.hidden + max(gradients, 2 * self.gathered)
         flops = 12 * rows * (model.hidden * (query + key) + query * (self.length + 1) / 2)
         keys = 2 * key * width * self.keys_out, 2 * key * width * self.keys_in
