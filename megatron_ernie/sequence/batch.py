@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from operator import itemgetter
 from typing import Self
 
 import torch
 from torch import Tensor
+
+VISION_INPUTS = ("patches", "inputs")
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,11 @@ class Media:
     """int64 [count], ascending, over all sequences end to end. It stays on the host, so selecting needs no sync."""
     values: dict[str, Tensor]
     """Each [count, ...]."""
+
+    def between(self, start: int, stop: int) -> "Media":
+        """Views of the rows [start, stop), numbered from `start`."""
+        span = slice(*torch.searchsorted(self.rows, torch.tensor([start, stop])).tolist())
+        return Media(self.rows[span] - start, {name: value[span] for name, value in self.values.items()})
 
     def moved(self, rows: Tensor) -> "Media":
         """With the new numbers `rows` [count], and without the rows whose new number is negative."""
@@ -48,9 +54,8 @@ class Batch:
     """By the kinds that the parts in `document.py` name. A kind that no row has is absent."""
 
     def split(self, sequences: int) -> list[Self]:
-        """Batches of that many sequences. The last may have fewer."""
-        starts = range(0, len(self.tokens), sequences)
-        return [self._select(itemgetter(slice(start, start + sequences))) for start in starts]
+        """Views of that many sequences each. The last may have fewer."""
+        return [self._between(start, start + sequences) for start in range(0, len(self.tokens), sequences)]
 
     def join(self, multiple: int = 1) -> Self:
         """One sequence: all of these end to end, then padding up to a multiple of `multiple` rows."""
@@ -65,6 +70,14 @@ class Batch:
     def take(self, rows: Tensor | slice) -> Self:
         """The given rows of every sequence: a slice, or ascending numbers on the host."""
         return self._select(lambda value: value[:, rows])
+
+    def without_inputs(self) -> Self:
+        """Without the bulky vision inputs, which only the embedding reads."""
+        media = {
+            kind: Media(each.rows, {name: value for name, value in each.values.items() if name not in VISION_INPUTS})
+            for kind, each in self.media.items()
+        }
+        return replace(self, media=media)
 
     def to(self, device: torch.device) -> Self:
         media = {
@@ -97,13 +110,21 @@ class Batch:
     def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
         return replace(self, media=self.media, **{name: change(value) for name, value in self._per_position().items()})
 
+    def _between(self, start: int, stop: int) -> Self:
+        length = self.tokens.shape[1]
+        media = {kind: each.between(start * length, stop * length) for kind, each in self.media.items()}
+        return self._map(lambda value: value[start:stop])._with_media(media)
+
+    def _with_media(self, media: Mapping[str, Media]) -> Self:
+        return replace(self, media={kind: each for kind, each in media.items() if len(each.rows)})
+
     def _select(self, select: Callable[[Tensor], Tensor]) -> Self:
         if not self.media:
             return self._map(select)
         kept = select(torch.arange(self.tokens.numel()).view(self.tokens.shape)).flatten()
         numbers = torch.full((self.tokens.numel(),), -1).index_copy_(0, kept, torch.arange(len(kept)))
         media = {kind: each.moved(numbers[each.rows]) for kind, each in self.media.items()}
-        return replace(self._map(select), media={kind: each for kind, each in media.items() if len(each.rows)})
+        return self._map(select)._with_media(media)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -22,7 +22,10 @@ def feed(orders: Iterable[Order], mesh: Mesh, ahead: int = 1) -> Generator[Batch
     """This rank's batch for each order. One rank of each replica loads, `ahead` batches at once, and shares."""
     if mesh.replica.index > 0:
         for _ in orders:
-            yield Batch.from_tensors(mesh.replica.broadcast(None, mesh.device))
+            batch = Batch.from_tensors(mesh.replica.broadcast(None, mesh.device))
+            if mesh.pp.index > 0:
+                batch = batch.without_inputs()
+            yield batch
         return
     with ThreadPoolExecutor(ahead) as loader:
         loads = (loader.submit(make, deal_samples(samples, mesh.dp.size, mesh.dp.index)) for make, samples in orders)

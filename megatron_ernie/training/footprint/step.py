@@ -67,7 +67,7 @@ class Step:
                 working, after = max(working, bool(count) * part.working - after), after + count * part.saved
             working += sum(map(mul, passes, ends)) + 2 * parts.hidden * (layout.pp > 1)
             peaks.append((sum(map(mul, passes, saved)), working))
-        return Held(self.states[index].held, self._batch(), *max(peaks, key=sum))
+        return Held(self.states[index].held, self._batch(index), *max(peaks, key=sum))
 
     def sent(self, index: int) -> dict[str, float]:
         """By the name of the group, as `Group.bytes_sent` counts them in `Trainer.step`."""
@@ -100,14 +100,18 @@ class Step:
         """Of all the rank's stages together."""
         return Contents(*map(sum, zip(*self.stages[index], strict=True)))
 
-    def _batch(self) -> float:
-        """Each rank holds its replica's whole batch, and a copy of what it cuts out of each micro-batch."""
+    def _batch(self, index: int) -> float:
+        """Each rank holds its replica's whole batch, and a copy of what it cuts out of each micro-batch.
+
+        Only the first pipeline rank has the vision inputs.
+        """
         model, shares, layout = self.setup.model, self.setup.shares, self.layout
         fields, media = 41 + 12 * model.mtp_depth, 0.0
         if model.vision:
-            media += sum(shares.get(name, 0) * count * 2 * model.vision.features for name, count in PATCHES.items())
+            patches, bits = sum(shares.get(name, 0) * count for name, count in PATCHES.items()), model.vision.bits[-1]
             drawn = sum(shares.get(name, 0) for name in ("text>image", "text>video", "interleaved"))
-            media += drawn * (5 * model.vision.bits[-1] + 20) + 8 * bool(shares.get("text>video"))
+            media += drawn * (bits + 20) + 8 * bool(shares.get("text>video"))
+            media += (2 * patches * model.vision.features + 4 * drawn * bits) * (index == 0)
         media += 8 * model.audio_levels * (shares.get("audio>text", 0) + 2 * shares.get("text>audio", 0))
         copies = 8 + (fields + media) / layout.cp * (layout.cp > 1) + media / layout.cp / layout.tp * (layout.tp > 1)
         return self.positions * (fields + media + copies)
