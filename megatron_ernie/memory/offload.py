@@ -97,6 +97,7 @@ class Offload(OpMode):
         self.load = max(self.load, load)  # The backward pass of an earlier spike may still be to come.
         if not self.catching and self.room.free < self.load * self.reserve + SLACK * self.room.capacity:
             self.catching = True
+            self.exits.enter_context(self.room.enforced())
             self.exits.enter_context(self)
 
     def keep(self, tensor: Tensor) -> Kept:

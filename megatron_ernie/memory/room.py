@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -11,6 +11,9 @@ from megatron_ernie.memory.meter import Meter
 
 GIB = 2**30
 UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": GIB}
+OUTSIDE = GIB // 2
+"""What a full card still needs outside PyTorch's allocator: for kernels that load at their first use, for cuBLAS on
+autograd's thread, and for mapping pinned memory. A failure there could not be retried."""
 
 
 class Shortage(torch.OutOfMemoryError):
@@ -25,13 +28,14 @@ class Room:
     """A card, as PyTorch's allocator sees it. On a CPU a `Meter` stands in, which is told of the `resident` tensors."""
 
     def __init__(self, device: torch.device, budget: int | None, resident: Iterable[Tensor] = ()) -> None:
-        self.device, self.budget, self.capacity = device, budget, budget or 0
+        self.device, self.capacity = device, budget or 0
         self.meter = None if device.type == "cuda" else Meter(budget)
         if self.meter:
             self.meter.count(resident)
-        elif budget:
-            total = torch.cuda.get_device_properties(device).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(1.0, budget / total), device)
+            return
+        self.total = torch.cuda.get_device_properties(device).total_memory
+        if budget:
+            torch.cuda.set_per_process_memory_fraction(min(1.0, budget / self.total), device)
 
     @property
     def free(self) -> int:
@@ -51,13 +55,26 @@ class Room:
         """Running out of memory in this block is a `Shortage`."""
         if not self.meter:
             # NCCL, and other processes, take memory that PyTorch does not know of.
-            within_reach = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
-            self.capacity = min(self.budget or within_reach, within_reach)
+            within_reach = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device) - OUTSIDE
+            self.capacity = max(0, min(within_reach, int(self._fraction() * self.total)))
         try:
             with self.meter or nullcontext():
                 yield
         except torch.OutOfMemoryError as error:
             raise Shortage(self.capacity + self.lacking(error), self.capacity) from error
+
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        """In this part of a step, an allocation past the capacity fails although the card could serve it."""
+        with ExitStack() as stack:
+            if not self.meter:
+                stack.callback(torch.cuda.set_per_process_memory_fraction, self._fraction(), self.device)
+                torch.cuda.set_per_process_memory_fraction(self.capacity / self.total, self.device)
+            yield
+
+    def _fraction(self) -> float:
+        """Of the card, that the budget or the user's own settings allow."""
+        return min(1.0, torch.cuda.get_per_process_memory_fraction(self.device))
 
 
 def format_bytes(size: float) -> str:
