@@ -24,7 +24,8 @@ def check_memory(
     config: Config, stage: Stage, vocab_size: int, device: torch.device, precision: str, ranks: int
 ) -> None:
     """Refuse a stage whose fullest rank cannot fit, even with all that offload could move on the host."""
-    _check_fp8(config, device, precision)
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    check_fp8(config, precision, card, backend.capability(device))
     budget = config.memory.budget_gib
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host_memory()
     memory = min(memory, int(budget * GIB)) if budget else memory
@@ -98,11 +99,11 @@ def _fullest(config: Config, stage: Stage, vocab_size: int, device: torch.device
     return max(map(step.held, range(layout.pp)), key=sum)
 
 
-def _check_fp8(config: Config, device: torch.device, precision: str) -> None:
+def check_fp8(config: Config, precision: str, card: str, capability: int) -> None:
     if config.memory.fp8_activations and precision == "fp32":
         raise UserError("memory.fp8_activations needs bf16, and this run is in fp32. Set train.precision=bf16.")
-    if config.memory.fp8_activations and backend.capability(device) < 89:
-        raise UserError(
-            f"memory.fp8_activations needs compute capability 8.9, which the {torch.cuda.get_device_name(device)} "
-            "lacks. Use memory.recompute=selective in its place."
-        )
+    lacks = f"needs compute capability 8.9, which the {card} lacks"
+    if precision == "fp8" and capability < 89:
+        raise UserError(f"the precision fp8 {lacks}. Set train.precision=bf16.")
+    if config.memory.fp8_activations and capability < 89:
+        raise UserError(f"memory.fp8_activations {lacks}. Use memory.recompute=selective in its place.")

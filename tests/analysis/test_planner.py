@@ -111,9 +111,16 @@ def test_plans_come_best_first_and_their_overrides_give_the_layout(ernie, tmp_pa
 def test_the_text_calls_step_times_estimates_and_gives_their_assumptions(ernie):
     text = ernie(EXAMPLES / "ablation-3b.yaml", "--gpus", 1, "--card", "rtx 4090", "model.layers=2", "parallel.ep=2")
     assert "Step times are estimates" in text
+    assert "Uneven routing" not in text
     assert "50% of 165 TFLOP/s" in " ".join(text.split())
     assert "Best: parallel.tp=1 parallel.pp=1 parallel.vp=1 parallel.cp=1 parallel.ep=1\n" in text
     assert "The config's layout cannot run here: parallel.ep=2" in text
+
+
+def test_a_layout_that_only_just_fits_is_called_so(ernie):
+    arguments = EXAMPLES / "ablation-3b.yaml", "--gpus", 1, "model.layers=2"
+    (plan,) = json.loads(ernie(*arguments, "--json"))
+    assert "may not fit the 100.00 MiB left" in ernie(*arguments, "--memory-gib", plan["memory_gib"] + 1.5 + 100 / 1024)
 
 
 def test_a_tighter_card_gets_more_recomputation():
@@ -158,6 +165,9 @@ def test_the_passes_in_flight_are_those_of_the_whole_schedule():
         (["--gpus", 768, "--stage", 3], "whose last stage is 2"),
         (["--gpus", 770], "not a whole number of nodes"),
         (["--gpus", 768, "--card", "V100"], "nearest of H100"),
+        (["--gpus", 768, "--card", "A100"], "the precision fp8 needs compute capability 8.9"),
+        (["--gpus", 768, "--card", "A100", "train.precision=bf16"], "memory.fp8_activations needs compute capability"),
+        (["--gpus", 768, "train.precision=fp32"], "memory.fp8_activations needs bf16"),
         (["--gpus", 768, "--network-gbit", 0], "--network-gbit is 0"),
         (["--gpus", 768, "tokenizers.audio.levels=32", "model.layers=24"], "32 levels needs a layer"),
     ],

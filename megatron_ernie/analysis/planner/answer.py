@@ -9,6 +9,7 @@ from megatron_ernie.analysis.planner.cluster import Cluster
 from megatron_ernie.analysis.planner.search import Plan, Planner
 from megatron_ernie.analysis.planner.subject import complete
 from megatron_ernie.analysis.planner.trace import Check, check
+from megatron_ernie.memory.offload import SLACK
 from megatron_ernie.memory.room import GIB, format_bytes
 from megatron_ernie.model.layout import AXES, layout_problem
 from megatron_ernie.training.recipe import Stage
@@ -80,6 +81,8 @@ class Answer:
             yield f"{'Best' if plan is plans[0] else 'Configured'}: {' '.join(self.planner.overrides(plan))}"
             yield f"  GiB by pipeline rank: {' '.join(f'{sum(held) / GIB:.1f}' for held in plan.held)}"
             yield f"  GiB on the fullest: {uses}"
+            if (spare := self.planner.usable - plan.peak) < SLACK * self.planner.usable:
+                yield f"  Uneven routing may not fit the {format_bytes(spare)} left. For more, lower --memory-gib."
 
 
 def _degrees(plan: Plan) -> dict[str, int]:

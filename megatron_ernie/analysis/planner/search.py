@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from megatron_ernie.analysis.planner.cluster import Cluster, Timing
+from megatron_ernie.analysis.planner.cluster import CARDS, Cluster, Timing
 from megatron_ernie.errors import UserError
 from megatron_ernie.memory.room import GIB, format_bytes
 from megatron_ernie.memory.settings import MemorySettings, Recompute
@@ -14,7 +14,7 @@ from megatron_ernie.parallel.settings import ParallelSettings
 from megatron_ernie.training.footprint.parts import Setup
 from megatron_ernie.training.footprint.state import LEAST_BYTES, State, Weights
 from megatron_ernie.training.footprint.step import Held, Step, class_shares
-from megatron_ernie.training.memory import remedy
+from megatron_ernie.training.memory import check_fp8, remedy
 from megatron_ernie.training.recipe import Stage
 from megatron_ernie.training.settings import Config
 
@@ -50,6 +50,7 @@ class Planner:
 
     def __init__(self, config: Config, vocab_size: int, cluster: Cluster) -> None:
         self.config, self.vocab_size, self.cluster = config, vocab_size, cluster
+        check_fp8(config, config.train.precision, cluster.card, CARDS[cluster.card].capability)
         budget = config.memory.budget_gib
         self.usable = min(cluster.usable, budget * GIB) if budget else cluster.usable
         modes = get_args(Recompute)
