@@ -54,4 +54,4 @@ class DenseMLP(nn.Module):
 
     def forward(self, x: Tensor, rows: Rows) -> Tensor:
         (gate_up,) = column_linear(x, self.tp, self.gate_up)
-        return row_linear(swiglu(gate_up), self.tp, self.down)
+        return row_linear(rows.keeper.remade(swiglu, gate_up), self.tp, self.down)

@@ -92,8 +92,8 @@ class SharedExperts(nn.Module):
         self.gate_up = place.whole(2, width, settings.hidden)
         self.down = place.whole(settings.hidden, width)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(swiglu(F.linear(x, self.gate_up.flatten(0, 1))), self.down)
+    def forward(self, x: Tensor, rows: Rows) -> Tensor:
+        return F.linear(rows.keeper.remade(swiglu, F.linear(x, self.gate_up.flatten(0, 1))), self.down)
 
 
 class MixtureOfExperts(nn.Module):
@@ -108,7 +108,7 @@ class MixtureOfExperts(nn.Module):
         expert_ids, weights = self._route(rows.keeper.widened(x), rows)
         dispatch = Dispatch(self.place.mesh, self.settings.experts, self.place.fp8, rows.keeper.expect)
         arriving = dispatch.send(x, expert_ids, weights)
-        shared = self.shared(x) if self.shared else None
+        shared = self.shared(x, rows) if self.shared else None
         routed = dispatch.combine(self._run_experts(arriving(), dispatch, expert_ids.numel(), rows))
         return routed if shared is None else routed + shared
 

@@ -41,7 +41,11 @@ def test_saved_bytes_are_at_most_055_of_those_in_bf16(layer, has_router):
     extra = ROWS * (4 * model.hidden * has_router + 2 * model.head_dim * model.kv_heads)
     ratio = (stored - exempt) / (plain - extra - exempt)
     print(f"{plain / ROWS:.0f} and {stored / ROWS:.0f} bytes a row, ratio {ratio:.3f}")
-    assert 0.5 < ratio <= 0.55
+    assert ratio <= 0.55
+    # By hand, without the few bytes of routing: the norms' inputs and the up projections, and then what stays in bf16.
+    in_fp8 = 2 * model.hidden + (4 * 2 * model.expert_width if has_router else model.hidden + 2 * model.dense_width)
+    in_bf16 = 2 * model.head_dim * (model.heads + model.kv_heads) + model.hidden * has_router
+    assert stored / ROWS == pytest.approx(in_fp8 * (1 + 4 / 128) + 2 * in_bf16, rel=0.03)
 
 
 def test_a_tensor_that_is_saved_twice_is_stored_once_and_a_spared_one_is_exact():
@@ -75,7 +79,6 @@ def test_the_queries_gradients_stay_near_in_deep_layers():
     config = tiny_config(model={"layers": 12}, train={"seq_len": 256, "global_batch": 1, "precision": "bf16"})
     plain, stored = with_and_without(None, config, full_batch(config))
     errors = [relative_error(grad, plain.grads[key]) for key, grad in stored.grads.items() if key[0].endswith("query")]
-    print(errors)
     assert 0 < max(errors) < 0.1
 
 

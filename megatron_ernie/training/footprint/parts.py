@@ -102,6 +102,10 @@ class Parts:
     def _row(self, size: float, fp8: bool) -> float:
         return size + 4 * math.ceil(size / 128) if fp8 else size * self.width
 
+    def _swiglu(self, size: float, fp8: bool) -> float:
+        """A row of its input and of its output, which FP8 storage makes again."""
+        return self._row(2 * size, fp8) + size * self.width * (not fp8)
+
     def _attention(self, fp8: bool) -> Part:
         """With both norms."""
         model, rows, width = self.model, self.all_rows, self.width
@@ -119,7 +123,7 @@ class Parts:
 
     def _mlp(self, fp8: bool) -> Part:
         hidden, inner = self.model.hidden, self.model.dense_width / self.tp
-        saved = self.rows * self._row(hidden, fp8) + self.all_rows * (self._row(2 * inner, fp8) + self._row(inner, fp8))
+        saved = self.rows * self._row(hidden, fp8) + self.all_rows * self._swiglu(inner, fp8)
         working = 2 * self.hidden + self.gathered + (self.all_rows * (2 + 2 * fp8) + 2 * hidden) * inner * self.width
         return Part(saved, working, 18 * self.all_rows * hidden * inner, {"tp": (2 * self.ring, 3 * self.ring)})
 
@@ -133,7 +137,7 @@ class Parts:
         )
         copied = width == 2 and not fp8  # The router's input, in fp32.
         saved: float = 2 * self.hidden * copied + self.hidden * bool(not copied or shared or (ep == 1 and not in_fp8))
-        saved += self.rows * (4 * model.experts + self._row(2 * shared, fp8) + self._row(shared, fp8))
+        saved += self.rows * (4 * model.experts + self._swiglu(shared, fp8))
         saved += choices * (8 + self._row(2 * inner, fp8 or in_fp8)) + tokens * top_k * 8
         saved += tokens * self._row(hidden, fp8 or in_fp8) * (ep > 1 or in_fp8)
         nodes, within = self.setup.ep_grid
