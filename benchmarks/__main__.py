@@ -32,6 +32,7 @@ NAMES = (
     "checkpoint",
     "memory",
     "data",
+    "rl",
 )
 
 

@@ -30,14 +30,16 @@ sft:  # Its rate decays to 0, so that what RL adds is not what a decay would hav
 rl:
   group: 8
   max_tokens: 40
+  wpsm:
+    entropy: 0.03  # Most tokens here only copy a number, so every response is far below the default.
 
 train:
-  steps: 600
+  steps: 800
   global_batch: 32
   seq_len: 128
   micro_batch: 32
   precision: fp32
-  valid_every: 100
+  valid_every: 200
   valid_sequences: null
 
 optimizer:
@@ -45,7 +47,9 @@ optimizer:
   weight_decay: 0
 
 schedule:
-  warmup_steps: 10
+  kind: cosine
+  warmup_steps: 20
+  final_lr_fraction: 0
 
 checkpoint:
   every: 200

@@ -61,7 +61,7 @@ def _annotate(batch: Batch, responses: Sequence[Response], starts: Sequence[int]
     rows, counts = np.array(places, np.int64), np.array([len(each.own) for each in rollouts], np.int64)
 
     def spread(values: object, dtype: type, repeats: np.ndarray | int = counts) -> Tensor:
-        whole = np.zeros(shape.numel(), dtype)
+        whole: np.ndarray = np.zeros(shape.numel(), dtype)
         whole[rows] = np.repeat(np.array(values, dtype), repeats)
         return torch.from_numpy(whole).view(shape)
 
@@ -81,5 +81,6 @@ def _experts(rollouts: Sequence[Rollout], starts: Sequence[int], shape: torch.Si
         return None
     experts = np.zeros((shape.numel(), *rollouts[0].experts.shape[1:]), np.int32)
     for rollout, start in zip(rollouts, starts, strict=True):
+        assert rollout.experts is not None
         experts[start : start + rollout.positions] = rollout.experts
     return torch.from_numpy(experts).unflatten(0, shape)

@@ -79,7 +79,8 @@ class RLLaunch(Launch):
         source, folder = self.source.tokenizers, self.folder
         with self.world.together():
             if self.world.leads and not folder.started:
-                for kind, tokenizer in {"text": source.text, **source.media()}.items():
+                folder.keep(folder.tokenizer("text"), source.text.save)
+                for kind, tokenizer in source.media().items():
                     folder.keep(folder.tokenizer(kind), tokenizer.save)
         self._adopt(source)
         self.world.agree({"the content of data.train": self.fingerprint}, "Give all nodes the same files.")

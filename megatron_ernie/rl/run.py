@@ -48,7 +48,7 @@ class RLRun(Run):
                 blueprint = Blueprint(launch.config, launch.source.folder, launch.precision)
                 self.coach = Coach(launch, blueprint, *open_pools(launch, blueprint, resources))
         self._send_weights()
-        self.before: Metrics = self._validate() if self.position.step == 0 else {}
+        self.before: Metrics = self._validate() if launch.world.share(not launch.folder.saved_step) else {}
         """The first line's validation is that of the model which the run starts from."""
         with self._leading():
             if self.coach:

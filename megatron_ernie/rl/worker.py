@@ -27,7 +27,7 @@ def find_function(path: str) -> Callable[[str, dict[str, Any]], object]:
     found = runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
     if not callable(function := found.get(name)):
         raise LookupError(f"{source} has no function {name}")
-    return function  # type: ignore[no-any-return]
+    return function
 
 
 def answer(call: Call) -> Answer:

@@ -1,0 +1,115 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import megatron_ernie
+from megatron_ernie.analysis.report.history import History
+from megatron_ernie.config import read_config
+from megatron_ernie.errors import UserError
+from megatron_ernie.rl import run
+from megatron_ernie.rl.buffer import Buffer
+from megatron_ernie.rl.settings import RLConfig
+from megatron_ernie.training.settings import Config
+from tests.support.training import assert_same_run, read_metrics
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def progress_of(folder):
+    return json.loads((max((folder / "checkpoints").glob("step-*")) / "queries.json").read_text())
+
+
+def test_a_synchronous_run_resumes_to_the_bit_with_what_it_knew_of_each_query(rl_job):
+    common = "rl.hints={share: 0.5, decay: 4}", "rl.wpsm={accuracy: 0.4, entropy: 9}", "data.valid=tasks.jsonl"
+    rl_job.train(*common, "train.stop_at=2")
+    resumed, unbroken = rl_job.train(*common), rl_job.train(*common, "run.dir=unbroken")
+    assert_same_run(resumed, unbroken)
+    assert progress_of(resumed) == progress_of(unbroken)
+    assert len(progress_of(resumed)["pass_rates"]) == 6
+    lines = read_metrics(resumed)
+    assert ["valid/accuracy" in line for line in lines] == [True, False, False, True]
+    assert lines[0]["hint_tokens"] > lines[-1]["hint_tokens"]
+    assert History(resumed).config.rl.group == 4
+    assert megatron_ernie.load(resumed).generate("1+1=?", max_tokens=2).token_ids
+
+
+@pytest.mark.parametrize("kind", ["u-rb", "april"])
+def test_a_run_that_dies_goes_on_with_its_buffers_order(rl_job, monkeypatch, kind):
+    take, taken = Buffer.take, []
+
+    def take_or_die(buffer):
+        if len(taken) == 3:
+            taken.append("dies")
+            raise KeyboardInterrupt
+        groups = take(buffer)
+        taken.append([group.number for group in groups])
+        return groups
+
+    monkeypatch.setattr(Buffer, "take", take_or_die)
+    common = "rl.in_flight=3", f"rl.buffer={kind}", "checkpoint.every=2", "rl.samplers=[cpu, cpu]"
+    with pytest.raises(KeyboardInterrupt):
+        rl_job.train(*common)
+    assert sorted(progress_of(Path("run"))["waiting"] + taken[0] + taken[1]) == list(range(12))
+    folder = rl_job.train(*common)
+    assert [line["step"] for line in read_metrics(folder)] == [1, 2, 3, 4]
+    trained = [number for step in taken[:2] + taken[4:] for number in step]
+    assert sorted(trained + progress_of(folder)["waiting"]) == list(range(18))
+    assert kind == "april" or trained == list(range(12))
+
+
+@pytest.mark.large
+def test_a_killed_command_resumes(rl_job):
+    overrides = "train.steps=60", "checkpoint.every=3"
+    with subprocess.Popen([sys.executable, "-m", "megatron_ernie", "rl", rl_job.file, *overrides]) as process:
+        while process.poll() is None and not any(Path("run/checkpoints").glob("step-*")):
+            time.sleep(0.01)
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert_same_run(rl_job.train(*overrides), rl_job.train(*overrides, "run.dir=unbroken"))
+
+
+def test_the_example_trains_its_first_model_and_then_goes_on_from_it(tmp_path):
+    overrides = (
+        f"run.dir={tmp_path}",
+        "sft={steps: 2, warmup_steps: 1}",
+        "train={steps: 2, seq_len: 48, global_batch: 2, valid_sequences: 2}",
+    )
+    run.train(read_config(RLConfig, EXAMPLES / "tiny-rl.yaml", [*overrides, "logging.tensorboard=false"]))
+    assert read_metrics(tmp_path / "sft")[-1]["lr"] == 0
+    assert {"reward", "entropy", "valid/accuracy", "loss", "loss/text", "grad_norm"} <= read_metrics(tmp_path)[1].keys()
+
+
+def test_the_example_for_an_imported_model_runs(rl_job, text_model):
+    overrides = f"model.init_from={text_model}", "data={train: tasks.jsonl, valid_fraction: 0.5}", "rl.max_tokens=4"
+    sizes = "train={steps: 1, seq_len: 32, global_batch: 2}", "logging.tensorboard=false"
+    run.train(config := read_config(RLConfig, EXAMPLES / "gsm8k-rl.yaml", [*overrides, *sizes]))
+    assert "valid/accuracy" in read_metrics(config.run.dir)[0]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("rl.reward=fuzzy", "rl.reward=fuzzy is unknown. Use match, exact"),
+        ("rl.reward=mine.py:absent", "cannot be loaded.*mine.py has no function absent"),
+        ("rl.environment=absent:reply", "cannot be loaded.*No module named 'absent'"),
+        ("train.seq_len=4", "tasks.jsonl, line 1: the prompt has 6 tokens.*train.seq_len"),
+        ("rl.updates=4", "rl.updates=4 is more than"),
+        ("rl.samplers=[cuda:99]", "rl.samplers names cuda:99"),
+        ("elastic.enabled=true", "elastic.enabled has no meaning in ernie rl"),
+        ("data.train=notes.txt", "notes.txt holds no tasks"),
+    ],
+)
+def test_a_mistake_is_named(rl_job, override, message):
+    Path("notes.txt").write_text("Some text.")
+    with pytest.raises(UserError, match=message):
+        rl_job.train("rl.reward=match", override)
+
+
+def test_ernie_train_refuses_a_config_for_rl(rl_job):
+    with pytest.raises(UserError, match="Run it with: ernie rl"):
+        read_config(Config, rl_job.file)
