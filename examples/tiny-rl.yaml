@@ -34,16 +34,16 @@ rl:
     entropy: 0.03  # Most tokens here only copy a number, so every response is far below the default.
 
 train:
-  steps: 800
+  steps: 400
   global_batch: 32
   seq_len: 128
   micro_batch: 32
   precision: fp32
-  valid_every: 200
+  valid_every: 100
   valid_sequences: null
 
 optimizer:
-  lr: 1.5e-4
+  lr: 4e-4
   weight_decay: 0
 
 schedule:
