@@ -1,6 +1,6 @@
 # One small model for text, images, video and speech, with all its tokenizers, on your own folder:
 #   ernie train examples/small.yaml data.train=my-folder/
-# It takes about half an hour on two CPU cores. Pictures are 32 x 32, and clips have 9 frames.
+# It takes under half an hour on a recent CPU. Pictures are 32 x 32, and clips have 9 frames.
 # The tokenizers' teachers are downloaded once, and need the transformers extra.
 
 run:
