@@ -1,4 +1,7 @@
 import os
+import shutil
+import subprocess
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -82,3 +85,24 @@ def job(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     return Job(tmp_path)
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces, joined by a cable named `wire` in each, with no route out."""
+    names = [f"ernie-{uuid.uuid4().hex[:8]}" for _ in range(2)]
+    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:
+        pytest.skip("cannot make network namespaces")
+    commands = [f"netns add {names[1]}", f"link add wire netns {names[0]} type veth peer wire netns {names[1]}"]
+    for host, name in enumerate(names, 1):
+        commands += [
+            f"-n {name} {step}"
+            for step in (f"addr add 10.77.0.{host}/24 dev wire", "link set wire up", "link set lo up")
+        ]
+    try:
+        for command in commands:
+            subprocess.run(["ip", *command.split()], check=True)
+        yield names
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name])

@@ -5,6 +5,7 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from megatron_ernie.parallel.world import join_world
+from megatron_ernie.rl.cluster import check_cluster, open_cluster
 from megatron_ernie.rl.coach import Coach
 from megatron_ernie.rl.experience import Response
 from megatron_ernie.rl.launch import RLLaunch, train_first_model
@@ -28,6 +29,7 @@ def train(config: RLConfig) -> None:
         with world.together():
             tasks = Tasks(config.data)
             if world.leads:
+                check_cluster(config.rl.cluster)
                 check_functions(config.rl)
         train_first_model(config, tasks, world, display)
         run_to_end(lambda resources: RLLaunch(config, tasks, world, display, resources), RLRun)
@@ -35,6 +37,8 @@ def train(config: RLConfig) -> None:
 
 def open_pools(launch: RLLaunch, blueprint: Blueprint, resources: ExitStack) -> tuple[Samplers, Workers]:
     settings = blueprint.config.rl
+    if settings.cluster.address:
+        return open_cluster(blueprint, launch.display.say, resources)
     workers = resources.enter_context(closing(LocalWorkers(settings.workers, settings.timeout_seconds)))
     return LocalSamplers(blueprint, launch.device, resources), workers
 

@@ -1,5 +1,6 @@
 """The config of `ernie rl`: that of `ernie train`, and two more sections."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -27,6 +28,34 @@ class HintSettings(Settings):
     """How much of the solution the first step reveals. 0 turns hints off."""
     decay: NonNegativeFloat = 0.1
     """After t steps the share is smaller by exp(-`decay` x t x the first model's pass rate on that task)."""
+
+
+class ClusterSettings(Settings):
+    """A Ray cluster of yours for the samplers, rewards and environments. The trainer stays where you start it."""
+
+    address: str | None = None
+    """`HOST:PORT` of its head. The first rank's machine must be one of its nodes."""
+    samplers: PositiveInt = 1
+    """Sampler replicas. The run goes on with fewer while there is no room for all."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Of the samplers. `auto` gives each a GPU if the cluster has any when the run joins it."""
+    sampler_cpus: PositiveInt = 1
+    """CPUs that each sampler holds, and threads that it uses."""
+    wait_seconds: PositiveFloat = 300
+    """How long the run waits for a first sampler, for a free CPU, and for a sampler that has gone silent."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        # Ray takes some other addresses, such as `local`, as an order to start a cluster.
+        found = re.fullmatch(
+            r"(?:[\w-]{1,63}(?:\.[\w-]{1,63})*|\[[\da-fA-F:]+\]):(\d{1,5})", self.address or "", re.ASCII
+        )
+        if self.address is not None and not (found and 0 < int(found[1]) < 2**16):
+            raise ValueError(
+                f"rl.cluster.address={self.address} is not HOST:PORT. ernie rl starts no cluster: give the address "
+                "that `ray start --head` printed."
+            )
+        return self
 
 
 class RLSettings(Settings):
@@ -74,9 +103,12 @@ class RLSettings(Settings):
     """The time that one call of your own reward or environment may take."""
     max_failures: NonNegativeInt = 8
     """Calls in a step that may raise or time out before the run stops. Their responses are left out."""
+    cluster: ClusterSettings = ClusterSettings()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.samplers and self.cluster.address:
+            raise ValueError("rl.samplers names devices of this machine. On a cluster, set rl.cluster.samplers.")
         if not self.mismatch[0] < 1 < self.mismatch[1]:
             raise ValueError(f"rl.mismatch={list(self.mismatch)} must lie on both sides of 1, as [0.5, 5] does.")
         return self

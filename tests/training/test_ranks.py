@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import time
-import uuid
 from pathlib import Path
 
 import pytest
@@ -138,27 +137,6 @@ def torchrun(job, *arguments, overrides=(), prefix=(), **environment):
 def test_under_torchrun_a_mistake_is_reported_once(job):
     launch = torchrun(job, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", overrides=["model.hiden=1"])
     assert launch.communicate(timeout=120)[0].count("model.hiden is not a setting") == 1
-
-
-@pytest.fixture
-def two_hosts():
-    """Two network namespaces, joined by a cable named `wire` in each, with no route out."""
-    names = [f"ernie-{uuid.uuid4().hex[:8]}" for _ in range(2)]
-    if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:
-        pytest.skip("cannot make network namespaces")
-    commands = [f"netns add {names[1]}", f"link add wire netns {names[0]} type veth peer wire netns {names[1]}"]
-    for host, name in enumerate(names, 1):
-        commands += [
-            f"-n {name} {step}"
-            for step in (f"addr add 10.77.0.{host}/24 dev wire", "link set wire up", "link set lo up")
-        ]
-    try:
-        for command in commands:
-            subprocess.run(["ip", *command.split()], check=True)
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name])
 
 
 def test_two_torchrun_nodes_train_together(job, two_hosts):
