@@ -51,9 +51,10 @@ def _join(settings: ClusterSettings, resources: ExitStack) -> None:
     try:
         ray.init(settings.address, logging_level=logging.ERROR)
     except (OSError, RuntimeError, ray.exceptions.RayError) as error:
+        reason = str(error.__cause__ or error).strip().rpartition("\n")[2].rstrip(".")  # It may follow a traceback.
         raise UserError(
-            f"rl.cluster.address={settings.address} cannot be joined: {error.__cause__ or error}. It must be the head "
-            "of a cluster that has this machine as a node, and the same versions of Ray and Python."
+            f"rl.cluster.address={settings.address} cannot be joined: {reason}. It must be the head "
+            "of a cluster that has this machine as a node, with the same token, Ray and Python."
         ) from error
     finally:
         signal.signal(signal.SIGTERM, handler)  # Ray's own would wait for a step to return to Python.

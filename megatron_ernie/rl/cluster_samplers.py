@@ -133,8 +133,8 @@ class ClusterSamplers:
         if self.none_since and self.losses >= MOST_LOSSES * settings.samplers:
             raise UserError(
                 f"the Ray cluster at {settings.address} has lost {self.losses} samplers in a row.{self.last_loss} "
-                f"Every node needs this package, and {Path.cwd()} and the run's files at the same paths. Mend that, "
-                "and run the same command again."
+                f"Mend that, and run the same command again. Every node needs megatron-ernie, {Path.cwd()} and the "
+                "run's files."
             )
         if self.none_since and now - self.none_since > settings.wait_seconds:
             free = ray.available_resources()

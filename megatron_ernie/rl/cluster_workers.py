@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from megatron_ernie.errors import UserError
 from megatron_ernie.rl.pools import Answer, Call, Lost
@@ -22,7 +22,9 @@ def explain(error: RayError) -> str:
     """In one line, without Ray's traceback."""
     if isinstance(error, RayTaskError):
         return f"it raised {error.cause!r}"
-    return " ".join(str(error).split())[-300:].rstrip(".")
+    if isinstance(error, ActorUnavailableError):
+        return "its process cannot be reached"
+    return str(error).strip().rpartition("\n")[2].rstrip(".")
 
 
 @cache

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import secrets
 import signal
 import socket
 import subprocess
@@ -10,13 +11,15 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 
 from megatron_ernie.errors import UserError
 from megatron_ernie.rl import cluster
-from tests.support.training import assert_close_runs, read_metrics
+from tests.support.training import read_checkpoint, read_metrics
 
 ADDRESS = "10.77.0.1:6379"
 REWARD = """
@@ -41,6 +44,7 @@ class Hosts:
         self.names, self.folder, self.children = names, folder, []
         self.environment = {key: value for key, value in os.environ.items() if not re.search("(?i)proxy|^ray_", key)}
         self.environment |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": folder, "PYTHONUNBUFFERED": "1"}
+        self.environment["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
 
     def spawn(self, host, log, *arguments, **environment):
         command = ["ip", "netns", "exec", self.names[host], sys.executable, *arguments]
@@ -50,11 +54,13 @@ class Hosts:
             )
         return self.children[-1]
 
-    def start_node(self, host, name, cpus):
+    def start_node(self, host, name, cpus, **environment):
         head = "--head", "--port=6379", "--include-dashboard=false"
         options = f"--node-ip-address=10.77.0.{host + 1}", f"--num-cpus={cpus}", "--num-gpus=0", "--disable-usage-stats"
         options += "--object-store-memory=100000000", *([f"--address={ADDRESS}"] if host else head)
-        start = self.spawn(host, "ray.log", "-m", "ray.scripts.scripts", "start", *options, TEST_NODE=name)
+        start = self.spawn(
+            host, "ray.log", "-m", "ray.scripts.scripts", "start", *options, TEST_NODE=name, **environment
+        )
         assert start.wait(120) == 0, Path("ray.log").read_text()
 
     def train(self, job, *overrides):
@@ -70,7 +76,8 @@ class Hosts:
 
 @pytest.fixture
 def hosts(two_hosts):
-    pytest.importorskip("ray")
+    if not find_spec("ray"):
+        pytest.skip("needs Ray")
     with tempfile.TemporaryDirectory() as folder:  # The path of a socket must be short.
         hosts = Hosts(two_hosts, folder)
         yield hosts
@@ -117,18 +124,22 @@ def test_a_run_survives_losing_a_sampler_and_a_worker_and_uses_those_that_join(r
     Path("slow").unlink()
     assert run.wait(180) == 0, said()
     # A response that was dropped, or written with old weights, would part the two runs.
-    assert_close_runs(Path("run"), rl_job.train(*common, "run.dir=alone"))
+    alone = rl_job.train(*common, "run.dir=alone")
+    for line, reference in zip(read_metrics(Path("run")), read_metrics(alone), strict=True):
+        assert line == pytest.approx(reference, rel=1e-5, abs=1e-6)  # The loss and the gap are 0, but for rounding.
+    torch.testing.assert_close(read_checkpoint(Path("run")), read_checkpoint(alone))
 
 
 @pytest.mark.large
 def test_a_hanging_reward_is_left_out_and_losing_every_sampler_ends_the_run(rl_job, hosts):
-    hosts.start_node(0, "head", cpus=0)
+    hosts.start_node(0, "head", cpus=1)
     hosts.start_node(1, "first", cpus=2)
-    settings = "rl={reward: mine.py:hangs, timeout_seconds: 3, group: 2, in_flight: 2}", "train.steps=1000"
-    run, metrics = hosts.train(rl_job, *settings, "rl.cluster.wait_seconds=45"), Path("run/metrics.jsonl")
+    settings = "rl.reward=mine.py:hangs", "rl.timeout_seconds=3", "rl.group=2", "rl.in_flight=2", "train.steps=1000"
+    run = hosts.train(rl_job, *settings, "rl.cluster.sampler_cpus=2", "rl.cluster.wait_seconds=45")
+    metrics = Path("run/metrics.jsonl")
     wait_for(run, lambda: metrics.exists() and metrics.read_text().count("\n") >= 2)
     hosts.kill(1)
-    assert_refused(run, "has had no sampler for .* The last was lost because.* 0 CPU and 0 GPU are free")
+    assert_refused(run, "has had no sampler for .* The last was lost because.* One needs 2 CPU on one node")
     assert "did not return within rl.timeout_seconds=3" in said()
     assert sum(json.loads(line)["failures"] for line in metrics.read_text().splitlines()[:2]) == 2
 
@@ -140,6 +151,14 @@ def test_a_cluster_without_room_is_reported(rl_job, hosts):
     assert_refused(run, "One needs 1 CPU and a GPU on one node, and 1 CPU and 0 GPU are free")
     run = hosts.train(rl_job, "rl.cluster.wait_seconds=30", "rl.timeout_seconds=3")
     assert_refused(run, "They need a CPU that no sampler and no other job holds")
+
+
+@pytest.mark.large
+def test_samplers_that_cannot_start_end_the_run_with_their_reason(rl_job, hosts):
+    Path("broken").mkdir()
+    Path("broken/safetensors.py").write_text("raise ImportError('this node lacks safetensors')")
+    hosts.start_node(0, "head", cpus=2, PYTHONPATH=f"{Path('broken').absolute()}:{os.environ.get('PYTHONPATH', '')}")
+    assert_refused(hosts.train(rl_job), "has lost 3 samplers in a row.* this node lacks safetensors")
 
 
 @pytest.mark.large
