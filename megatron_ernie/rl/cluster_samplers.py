@@ -48,7 +48,7 @@ class ClusterSamplers:
         self.device: str = self.settings.device
         if self.device == "auto":
             self.device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
-        needs = {"num_cpus": self.settings.sampler_cpus, "num_gpus": int(self.device == "cuda")}
+        needs: dict[str, Any] = {"num_cpus": self.settings.sampler_cpus, "num_gpus": int(self.device == "cuda")}
         self.actors = ray.remote(scheduling_strategy="SPREAD", **needs)(Replica)
         self.members: list[Member] = []
         self.weights: ray.ObjectRef | None = None

@@ -149,7 +149,7 @@ def test_a_cluster_without_room_is_reported(rl_job, hosts):
     hosts.start_node(0, "head", cpus=1)
     run = hosts.train(rl_job, "rl.cluster.device=cuda", "rl.cluster.wait_seconds=2")
     assert_refused(run, "One needs 1 CPU and a GPU on one node, and 1 CPU and 0 GPU are free")
-    run = hosts.train(rl_job, "rl.cluster.wait_seconds=30", "rl.timeout_seconds=3")
+    run = hosts.train(rl_job, "rl.cluster.wait_seconds=50", "rl.timeout_seconds=3")
     assert_refused(run, "They need a CPU that no sampler and no other job holds")
 
 
