@@ -49,7 +49,7 @@ class ClusterSamplers:
         if self.device == "auto":
             self.device = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
         needs: dict[str, Any] = {"num_cpus": self.settings.sampler_cpus, "num_gpus": int(self.device == "cuda")}
-        self.actors = ray.remote(scheduling_strategy="SPREAD", **needs)(Replica)
+        self.actors: Any = ray.remote(scheduling_strategy="SPREAD", **needs)(Replica)
         self.members: list[Member] = []
         self.weights: ray.ObjectRef | None = None
         self.waiting: dict[int, Turn] = {}
