@@ -1,17 +1,14 @@
-"""What RL achieves on arithmetic. Each takes minutes."""
+"""What RL achieves on synthetic problems."""
 
 import json
-from itertools import accumulate
 from pathlib import Path
 from random import Random
 from statistics import fmean
 
 import pytest
 
-import megatron_ernie
 from megatron_ernie.config import read_config
 from megatron_ernie.rl import run
-from megatron_ernie.rl.rewards import match
 from megatron_ernie.rl.settings import RLConfig
 from tests.support.training import read_metrics
 
@@ -25,38 +22,40 @@ def train(folder, *overrides):
     return read_metrics(folder)
 
 
-@pytest.fixture(scope="module")
-def example(tmp_path_factory):
-    train(folder := tmp_path_factory.mktemp("example"))
-    return folder
-
-
-def test_the_example_gains_eight_points_and_keeps_a_third_of_its_entropy(example):
-    first, *_, last = read_metrics(example)
+def test_the_example_gains_eight_points_and_keeps_a_third_of_its_entropy(tmp_path):
+    first, *_, last = train(tmp_path)
     assert last["valid/accuracy"] >= first["valid/accuracy"] + 0.08
     assert last["valid/entropy"] >= first["valid/entropy"] / 3
 
 
-def never_solved(model, count):
-    """In 32 tries. They are sums of six numbers, and SFT has seen at most four."""
-    random, found = Random(0), []
-    while len(found) < count:
-        numbers = [random.randint(2, 15) for _ in range(6)]
-        lines = [f"{total}+{n}={total + n}" for total, n in zip(accumulate(numbers), numbers[1:], strict=False)]
-        prompt = "+".join(map(str, numbers)) + "=?"
-        problem = {"prompt": prompt, "solution": "\n".join(lines), "answer": str(sum(numbers))}
-        requests = [megatron_ernie.Request(prompt, seed=seed, max_tokens=50) for seed in range(32)]
-        if not any(match(each.text, problem) for each in model.generate_all(requests)):
-            found.append(problem)
-    return found
+def write_locks(path, numbers):
+    """A lock's code cannot be worked out, and is one of 4,096. The easy last step is to spell it in digits."""
+    with path.open("w") as file:
+        for number in numbers:
+            code = "".join(Random(number).choices("abcd", k=6))
+            answer = code.translate(str.maketrans("abcd", "1234"))
+            print(json.dumps({"prompt": f"{number}?", "solution": f"{code}={answer}", "answer": answer}), file=file)
+    return path
 
 
-@pytest.mark.xfail(reason="The tiny model fails at the last step too, which no hint gives. See docs/rl.md.")
-def test_hints_bring_reward_on_problems_that_were_never_solved_and_then_end(example, tmp_path):
-    hard = never_solved(megatron_ernie.load(example / "sft"), 16)
-    (tasks := tmp_path / "hard.jsonl").write_text("".join(json.dumps(each) + "\n" for each in hard))
-    data = f"model.init_from={example / 'sft'}", f"data.train={tasks}", f"data.valid={tasks}"
-    sizes = "train.steps=100", "train.global_batch=8", "rl.max_tokens=50"
-    lines = train(tmp_path / "run", *data, *sizes, "rl.hints={share: 1, decay: 0.85}")
-    assert fmean(line["reward"] for line in lines[:10]) > 0.2 + lines[0]["valid/accuracy"]
-    assert [line["hint_tokens"] for line in lines[-10:]] == [0] * 10
+def test_hints_bring_reward_on_problems_that_were_never_solved_and_then_end(tmp_path):
+    known, new = write_locks(tmp_path / "sft.jsonl", range(100, 9000)), write_locks(tmp_path / "new.jsonl", [71, 85])
+    common = (
+        f"data={{train: {new}, valid: {new}}}",
+        "tokenizers.text.vocab_size=275",
+        "model={layers: 2, dense_layers: 2, hidden: 64, heads: 2, kv_heads: 2, dense_width: 128}",
+        f"sft={{data: {known}, steps: 300, warmup_steps: 20, global_batch: 4, lr: 3e-3}}",
+        "rl.group=32",
+        "rl.valid_samples=32",
+        "rl.max_tokens=16",
+        "train.steps=120",
+        "train.global_batch=2",
+    )
+    hinted = train(tmp_path / "hinted", *common, "rl.hints={share: 0.5, decay: 0.4}")
+    plain = train(tmp_path / "plain", *common, f"model.init_from={tmp_path / 'hinted' / 'sft'}", "train.stop_at=10")
+    assert hinted[0]["valid/accuracy"] == 0
+    assert fmean(line["reward"] for line in plain) < 0.01
+    assert fmean(line["reward"] for line in hinted[:10]) > 0.2
+    hints = [line["hint_tokens"] for line in hinted]
+    assert hints == sorted(hints, reverse=True)
+    assert hints[-10:] == [0] * 10
