@@ -75,7 +75,8 @@ class Controller:
         rollout.add_sample(sample)
         may_go_on = rollout.turns < self.settings.turns and len(rollout.own) < self.settings.max_tokens
         if self.environment and sample.calls and may_go_on:
-            self._ask(Asked(rollout, Call(self.environment, sample.text, rollout.query.record)))
+            turn = rollout.text if rollout.turns == 1 else sample.text  # The first begins with the hint.
+            self._ask(Asked(rollout, Call(self.environment, turn, rollout.query.record)))
         else:
             self._score(rollout)
 

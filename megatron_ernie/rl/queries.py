@@ -1,7 +1,6 @@
 """The run's queries: their order, what is known about each, and their hints (AHRL)."""
 
 import math
-import re
 from collections.abc import Sequence
 
 from pydantic import BaseModel
@@ -40,13 +39,6 @@ def hint_share(settings: HintSettings, steps_done: int, pass_rate: float) -> flo
     return settings.share * math.exp(-settings.decay * steps_done * max(pass_rate, LEAST_PASS_RATE))
 
 
-def before_answer(solution: str, answer: str) -> str:
-    """`solution` up to where it first spells `answer`, in any case and with or without commas in a number."""
-    spelled = ",?".join(map(re.escape, answer.replace(",", "") or answer))
-    found = re.search(rf"(?<!\d){spelled}(?!\d)", solution, re.IGNORECASE)
-    return solution[: found.start()] if found else solution
-
-
 class Queries:
     def __init__(self, queries: Sequence[Query], reader: Reader, config: RLConfig, progress: Progress) -> None:
         self.queries, self.reader, self.config, self.progress = queries, reader, config, progress
@@ -71,8 +63,8 @@ class Queries:
             steps_done = number // self.config.train.global_batch
             share = hint_share(self.config.rl.hints, steps_done, self.progress.pass_rates[index])
             hint = self._hint(query.task, share)[: self.config.train.seq_len - prompt.length]
-        hinted = prompt._replace(ids=prompt.ids + hint)
-        return Group(number, self._rollouts(query, hinted, self.config.rl.group, "train", number), len(hint))
+        hinted, text = prompt._replace(ids=prompt.ids + hint), self.reader.stored.tokenizer.decode(hint)
+        return Group(number, self._rollouts(query, hinted, self.config.rl.group, "train", number, text), len(hint))
 
     def trial(self, query: Query, number: int, samples: int) -> Group:
         """For measuring: without a hint, and with the same noise every time."""
@@ -94,10 +86,12 @@ class Queries:
             raise UserError(f"{task.where}: {error} In ernie rl, that length is train.seq_len.") from error
 
     def _hint(self, task: Task, share: float) -> list[int]:
-        texts = [task.solution, before_answer(task.solution, task.answer)]
+        texts = [task.solution, task.before_answer()]
         ids, (whole, safe) = self.reader.stored.tokenizer.encode(texts)
         return list(map(int, ids[whole : whole + min(safe, int(share * whole))]))
 
-    def _rollouts(self, query: Query, prompt: Prompt, count: int, purpose: str, number: int) -> list[Rollout]:
+    def _rollouts(
+        self, query: Query, prompt: Prompt, count: int, purpose: str, number: int, hint: str = ""
+    ) -> list[Rollout]:
         first = draw(self.config.run.seed, purpose, number)
-        return [Rollout(query, prompt, first + member) for member in range(count)]
+        return [Rollout(query, prompt, first + member, text=hint) for member in range(count)]

@@ -28,6 +28,7 @@ class Rollout:
     experts: np.ndarray | None = None
     """int32 [positions, MoE layers, k]."""
     text: str = ""
+    """With the hint, which may have opened a call or the answer's mark."""
     turns: int = 0
     written: bool = False
     """Whether the samplers are done with it."""

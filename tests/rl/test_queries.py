@@ -4,11 +4,12 @@ import re
 import pytest
 
 from megatron_ernie.checkpoint.stored import open_model
+from megatron_ernie.data.reading.tasks import Task
 from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.inference.prompt import Reader
 from megatron_ernie.rl.experience import Response, pack
 from megatron_ernie.rl.pools import Sample
-from megatron_ernie.rl.queries import Progress, Queries, before_answer
+from megatron_ernie.rl.queries import Progress, Queries
 from megatron_ernie.rl.rewards import exact, match
 from megatron_ernie.rl.tasks import Tasks
 
@@ -44,10 +45,26 @@ def test_a_hint_stops_before_the_answer_and_is_neither_trained_nor_given_in_vali
 
 @pytest.mark.parametrize(
     ("solution", "answer", "safe"),
-    [("15+10=25\n25-20=5", "5", "15+10=25\n25-20="), ("It is $1,250.", "1250", "It is $"), ("So, yes.", "Yes", "So, ")],
+    [
+        ("15+10=25\n25-20=5", "5", "15+10=25\n25-20="),
+        ("It is $1,250.", "1250", "It is $"),
+        ("So, yes.", "Yes", "So, "),
+        ("6*3=18", "18.0", "6*3="),
+        ("Half is $0.50.", ".5", "Half is $"),
+        ("Both fail, so B.", "B", "Both fail, so "),
+    ],
 )
 def test_the_answer_is_found_however_it_is_spelled(solution, answer, safe):
-    assert before_answer(solution, answer) == safe
+    assert Task("?", answer, "", solution).before_answer() == safe
+
+
+def test_the_environment_and_the_reward_read_on_from_the_hint(rl_job):
+    rl_job.write([{"prompt": "?", "solution": "<calc>6*7</calc> 42", "answer": "42"}])
+    with rl_job.open("rl.environment=calculator", "rl.reward=match", "rl.hints.share=0.45", "train.seq_len=60") as run:
+        controller, (rollout, *_) = run.coach.controller, run.coach.queries.group(0).rollouts
+        controller._sampled(rollout, Sample([5], [-1], None, "7</calc>", True))
+        controller.advance()
+    assert rollout.text == "<calc>6*7</calc><result>42</result>"
 
 
 def test_recent_accuracy_follows_the_visits_without_a_hint(queries):

@@ -62,6 +62,16 @@ class Task(NamedTuple):
         """Exact match, but for the spelling of a number: 1,250.50 matches 1250.5."""
         return _plain(self.answer_in(response)) == _plain(self.answer)
 
+    def before_answer(self) -> str:
+        """The solution, up to where it first gives the answer: a number by its magnitude, and words in any case."""
+        if _NUMBER.fullmatch(self.answer):
+            magnitude = _plain(self.answer.lstrip("-"))
+            found = (each for each in _NUMBER.finditer(self.solution) if _plain(each[0].lstrip("-")) == magnitude)
+        else:
+            words = re.compile(rf"(?<![a-z\d]){re.escape(self.answer)}(?![a-z\d])", re.IGNORECASE)
+            found = (each for each in words.finditer(self.solution))
+        return next((self.solution[: each.start()] for each in found), self.solution)
+
 
 def _plain(answer: str) -> str:
     if not _NUMBER.fullmatch(answer):
