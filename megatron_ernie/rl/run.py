@@ -12,7 +12,7 @@ from megatron_ernie.rl.launch import RLLaunch, train_first_model
 from megatron_ernie.rl.learner import Learner
 from megatron_ernie.rl.pools import Samplers, Workers
 from megatron_ernie.rl.processes import LocalWorkers, check_functions
-from megatron_ernie.rl.sampler import Blueprint, LocalSamplers
+from megatron_ernie.rl.sampler import Blueprint, LocalSamplers, check_devices
 from megatron_ernie.rl.settings import RLConfig
 from megatron_ernie.rl.tasks import Tasks
 from megatron_ernie.training.progress import Display
@@ -31,6 +31,7 @@ def train(config: RLConfig) -> None:
             if world.leads:
                 check_cluster(config.rl.cluster)
                 check_functions(config.rl)
+                check_devices(config.rl)
         train_first_model(config, tasks, world, display)
         run_to_end(lambda resources: RLLaunch(config, tasks, world, display, resources), RLRun)
 

@@ -22,7 +22,7 @@ from megatron_ernie.parallel.settings import ParallelSettings
 from megatron_ernie.parallel.sharding import Placement
 from megatron_ernie.parallel.world import World
 from megatron_ernie.rl.pools import Lost, Sample, Turn
-from megatron_ernie.rl.settings import RLConfig
+from megatron_ernie.rl.settings import RLConfig, RLSettings
 from megatron_ernie.sequence.document import Heard, Piece, Seen
 from megatron_ernie.training.folder import RunFolder
 
@@ -95,13 +95,18 @@ class _Encoded(Reader):
         return Prompt(self.media, list(map(int, request.prompt)))
 
 
+def check_devices(settings: RLSettings) -> None:
+    """Refuse a sampler's absent device before anything is trained."""
+    for device in map(torch.device, settings.samplers):
+        if device.type == "cuda" and device.index >= torch.cuda.device_count():
+            raise UserError(f"rl.samplers names {device}, which this machine does not have. Remove it.")
+
+
 class LocalSamplers:
     """Replicas in this process. They step together and only when polled, so no result depends on timing."""
 
     def __init__(self, blueprint: Blueprint, device: torch.device, resources: ExitStack) -> None:
         devices = [torch.device(name) for name in blueprint.config.rl.samplers] or [device]
-        if absent := [each for each in devices if each.type == "cuda" and each.index >= torch.cuda.device_count()]:
-            raise UserError(f"rl.samplers names {absent[0]}, which this machine does not have. Remove it.")
         self.replicas = [Sampler(blueprint, each) for each in devices]
         self.map = resources.enter_context(ThreadPoolExecutor(len(devices))).map if devices[1:] else map
 

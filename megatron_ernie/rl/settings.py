@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from megatron_ernie.data.settings import SourceSettings
+from megatron_ernie.rl.calculator import CLOSE
 from megatron_ernie.settings import Settings
 from megatron_ernie.training.settings import MAX_MICRO_BATCH_TOKENS, Config, Share
 
@@ -71,7 +72,7 @@ class RLSettings(Settings):
     """`match`, `exact`, or your own `function(response, task)`, as `module:function` or `file.py:function`."""
     environment: str | None = None
     """`calculator`, or your own `function(turn, task)`, which answers each turn that ends with `turn_end`."""
-    turn_end: str = Field(default="</calc>", min_length=1)
+    turn_end: str = Field(default=CLOSE, min_length=1)
     """The text with which the model calls the environment."""
     turns: PositiveInt = 8
     """The most turns that the model takes."""
@@ -111,6 +112,8 @@ class RLSettings(Settings):
             raise ValueError("rl.samplers names devices of this machine. On a cluster, set rl.cluster.samplers.")
         if not self.mismatch[0] < 1 < self.mismatch[1]:
             raise ValueError(f"rl.mismatch={list(self.mismatch)} must lie on both sides of 1, as [0.5, 5] does.")
+        if self.environment == "calculator" and self.turn_end != CLOSE:
+            raise ValueError(f"rl.turn_end is set, but the calculator answers only {CLOSE}. Remove it.")
         return self
 
 
@@ -147,6 +150,11 @@ class RLConfig(Config):
             raise ValueError(
                 f"rl.updates={self.rl.updates} is more than the train.global_batch={train.global_batch} queries that "
                 "they share. Lower it."
+            )
+        if self.rl.cache_tokens and self.rl.cache_tokens < train.seq_len:
+            raise ValueError(
+                f"rl.cache_tokens={self.rl.cache_tokens} cannot hold a sequence of train.seq_len={train.seq_len}. "
+                "Raise it."
             )
         if train.seq_len * train.micro_batch > MAX_MICRO_BATCH_TOKENS:
             raise ValueError(f"train.seq_len x train.micro_batch is over {MAX_MICRO_BATCH_TOKENS:,}. Lower one.")

@@ -241,7 +241,7 @@ class Sections(Settings):
         if not isinstance(values, dict):
             return values
         if "rl" in values and "rl" not in cls.model_fields:
-            raise ValueError("this config has an rl section. Run it with: ernie rl")
+            raise ValueError("this config has an rl section, so this command cannot use it. Run it with: ernie rl")
         empty = (name for name in cls.model_fields if values.get(name) is None)
         return {**values, **{name: () if name == "stages" else {} for name in empty}}
 

@@ -100,6 +100,8 @@ def test_the_example_for_an_imported_model_runs(rl_job, text_model):
         ("train.seq_len=4", "tasks.jsonl, line 1: the prompt has 6 tokens.*train.seq_len"),
         ("rl.updates=4", "rl.updates=4 is more than"),
         ("rl.samplers=[cuda:99]", "rl.samplers names cuda:99"),
+        ("rl.cache_tokens=39", "rl.cache_tokens=39 cannot hold a sequence"),
+        ("rl={environment: calculator, turn_end: x}", "the calculator answers only </calc>"),
         ("elastic.enabled=true", "elastic.enabled has no meaning in ernie rl"),
         ("data.train=notes.txt", "notes.txt holds no tasks"),
     ],
