@@ -54,7 +54,8 @@ class Coach:
 
     def validate(self) -> Metrics:
         groups = self._try(self.valid, self.settings.valid_samples, "Validating")
-        return {f"valid/{name}": value for name, value in _measure(groups).items()}
+        metrics = _measure(groups) | ({"failures": failures} if (failures := _count_failed(groups)) else {})
+        return {f"valid/{name}": value for name, value in metrics.items()}
 
     def measure_pass_rates(self) -> None:
         """Once in a run, if it has hints."""
@@ -69,17 +70,23 @@ class Coach:
     def _try(self, queries: Sequence[Query], samples: int, activity: str) -> list[Group]:
         """In parts of a few steps' size, which bounds the media that are held."""
         groups, size = list[Group](), 4 * max(self.config.train.global_batch, self.settings.max_batch // samples)
+        in_training = self.controller.take_failures()  # Its rollouts go on meanwhile, and count toward the next step.
         for start in range(0, len(queries), size):
             part = [self.queries.trial(each, n, samples) for n, each in enumerate(queries[start : start + size], start)]
             self.controller.start(part)
             self.controller.finish(part)
-            self.controller.take_failures()
+            in_training += self.controller.take_failures() - _count_failed(part)
             for rollout in (rollout for group in part for rollout in group.rollouts):
                 rollout.prompt, rollout.experts = rollout.prompt._replace(before=[]), None
             groups += part
             if len(queries) > 4 * size:
                 self.display.working(activity, len(groups) / len(queries))
+        self.controller.failures = in_training
         return groups
+
+
+def _count_failed(groups: Sequence[Group]) -> int:
+    return sum(len(group.rollouts) - len(group.scored) for group in groups)
 
 
 def _measure(groups: Sequence[Group]) -> Metrics:

@@ -115,3 +115,11 @@ def test_a_mistake_is_named(rl_job, override, message):
 def test_ernie_train_refuses_a_config_for_rl(rl_job):
     with pytest.raises(UserError, match="Run it with: ernie rl"):
         read_config(Config, rl_job.file)
+
+
+def test_rewards_that_fail_in_validation_are_counted_there_alone(rl_job):
+    Path("picky.py").write_text("def reward(response, task):\n    return 1 / task.get('divisor', 1)\n")
+    lines = [{"prompt": "1+1=?", "answer": "2", "divisor": divisor} for divisor in (0, 1)]
+    Path("valid.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    folder = rl_job.train("rl.reward=picky.py:reward", "data.valid=valid.jsonl", "rl.valid_samples=3", "train.steps=2")
+    assert [(line["failures"], line["valid/failures"]) for line in read_metrics(folder)] == [(0, 3), (0, 3)]
