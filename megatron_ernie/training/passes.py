@@ -50,7 +50,8 @@ class Passes:
         self.actions = build_schedule(mesh.layout.pp, mesh.layout.vp, len(batches), bool(scales))[mesh.pp.index]
         self.turns = {action: number for number, action in enumerate(self.actions)}
         self.counts = [rows.count for rows in self.rows.values()]
-        self.add_losses, terms = (loss, loss.terms) if loss else (Backbone.add_losses, loss_terms(model.settings))
+        self.add_losses: Callable[[Backbone, Tensor, Rows], None] = loss or Backbone.add_losses
+        terms = loss.terms if loss else loss_terms(model.settings)
         self.sums = dict.fromkeys(terms, torch.zeros((), dtype=torch.float64, device=mesh.device))
 
     def run(self) -> Tensor:
