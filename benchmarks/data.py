@@ -17,7 +17,7 @@ from typing import Any
 import tokenizers as peer
 import torch
 
-from benchmarks.measure import OURS, Options, Result, race
+from benchmarks.measure import OURS, SMALL_MODEL, Options, Result, race
 from benchmarks.ranks import run_ranks
 from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.data.curation.run import prepare
@@ -52,15 +52,6 @@ HUGE_SHARDS, HUGE_TOKENS, HUGE_DOCUMENT = 10_000, 2 * 10**12, 1000
 OPEN_FILES = 256
 MOSTLY_MEDIA = dict(zip(CLASSES, (24, 7, 6, 3, 22, 35, 3, 0, 0), strict=True))
 """The mixture of examples/tiny.yaml. Unweighted, three quarters of the positions here are text."""
-MODEL = {
-    "layers": 4,
-    "hidden": 128,
-    "heads": 2,
-    "kv_heads": 1,
-    "experts": 16,
-    "experts_per_token": 2,
-    "expert_width": 64,
-}
 
 
 def run(options: Options) -> Iterator[Result]:
@@ -141,7 +132,7 @@ def _train(data: Path, device: str, **settings: int) -> list[dict[str, float]]:
     sections = {
         "run": {"dir": folder, "device": device},
         "data": {"train": data, "cache_dir": data.parent / "cache", "media_variants": 1},
-        "model": MODEL,
+        "model": SMALL_MODEL,
         "train": {"micro_batch": 1, **settings},
         "logging": {"tensorboard": False},
     }

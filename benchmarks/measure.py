@@ -8,6 +8,16 @@ from dataclasses import dataclass, field
 import torch
 
 OURS = "ours"
+SMALL_MODEL = {
+    "layers": 4,
+    "hidden": 128,
+    "heads": 2,
+    "kv_heads": 1,
+    "experts": 16,
+    "experts_per_token": 2,
+    "expert_width": 64,
+}
+"""For benchmarks that time a whole run."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from typing import Any
 
 from torch import Tensor
 
-from benchmarks.measure import OURS, Options, Result
+from benchmarks.measure import OURS, SMALL_MODEL, Options, Result
 from megatron_ernie.parallel.world import World
 from megatron_ernie.rl.launch import RLLaunch, train_first_model
 from megatron_ernie.rl.pools import Lost, Sample, Samplers, Turn
@@ -31,15 +31,6 @@ from megatron_ernie.training.progress import Display
 STEPS, QUERIES, GROUP, IN_FLIGHT = 48, 4, 4, 8
 MEDIAN, LONGEST, BETWEEN_QUERIES, WITHIN_A_QUERY = 10, 400, 1.1, 0.5
 """Of a response's tokens. The last two are deviations of their logarithm."""
-MODEL = {
-    "layers": 4,
-    "hidden": 128,
-    "heads": 2,
-    "kv_heads": 1,
-    "experts": 16,
-    "experts_per_token": 2,
-    "expert_width": 64,
-}
 U_RB, SYNCHRONOUS, APRIL = f"{OURS} (U-RB)", "synchronous", "APRIL"
 BUFFERS: dict[str, dict[str, Any]] = {
     U_RB: {"in_flight": IN_FLIGHT},
@@ -104,7 +95,7 @@ def open_contenders(folder: Path, device: str, resources: ExitStack) -> dict[str
     # It differs within nearly every group, so that all responses are trained on.
     (folder / "reward.py").write_text("def reward(response, task):\n    return sum(map(ord, response)) % 100 / 100\n")
     world, display, contenders = World(), Display(silent=True), {}
-    first = configure(folder, "first", device, model=MODEL, sft={"steps": 1, "global_batch": 1, "lr": 1e-9})
+    first = configure(folder, "first", device, model=SMALL_MODEL, sft={"steps": 1, "global_batch": 1, "lr": 1e-9})
     train_first_model(first, tasks := Tasks(first.data), world, display)
     for name, buffer in BUFFERS.items():
         settings = {"group": GROUP, "reward": f"{folder}/reward.py:reward", "workers": 1} | buffer

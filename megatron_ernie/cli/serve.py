@@ -11,8 +11,9 @@ from pydantic import model_validator
 
 from megatron_ernie.cli.options import ConfigFile, Overrides, read_run_config
 from megatron_ernie.errors import UserError
+from megatron_ernie.sequence.shapes import MEDIA_KINDS, MediaKind
 from megatron_ernie.settings import Settings
-from megatron_ernie.tokenizers.service.settings import KINDS, Kind, ServeSettings
+from megatron_ernie.tokenizers.service.settings import ServeSettings
 from megatron_ernie.tokenizers.settings import TokenizerSettings
 from megatron_ernie.training.settings import Config, RunSettings
 
@@ -30,9 +31,9 @@ class ServeConfig(Settings):
         others = Config.model_fields.keys() - cls.model_fields.keys()
         return {name: section for name, section in values.items() if name not in others and section is not None}
 
-    def find_tokenizer(self) -> tuple[Kind, Path]:
-        found: dict[Kind, Path] = {}
-        wanted = (self.serve.modality,) if self.serve.modality else KINDS
+    def find_tokenizer(self) -> tuple[MediaKind, Path]:
+        found: dict[MediaKind, Path] = {}
+        wanted = (self.serve.modality,) if self.serve.modality else MEDIA_KINDS
         for kind in wanted:
             if path := getattr(self.tokenizers, kind).path:
                 found[kind] = Path(path).expanduser()

@@ -75,7 +75,7 @@ class Backbone(nn.Module):
                 number = layer - settings.dense_layers
                 mlp = DenseMLP(settings, place) if number < 0 else MixtureOfExperts(settings, place, number)
                 self.layers[str(layer)] = Block(settings, place, mlp)
-                if audio and (level := layer - settings.layers + audio.levels) >= 0:
+                if audio and (level := settings.audio_level(layer)) is not None:
                     self.code_heads[str(level)] = CodeHead(settings, audio, place, level)
         if last:
             self.norm = Norm(settings, place)
@@ -99,7 +99,7 @@ class Backbone(nn.Module):
             if on_grads and not hidden.is_leaf:
                 hidden.register_hook(lambda _, unit=f"layers.{layer}": on_grads(unit))
             hidden = self.layers[str(layer)](hidden, rows)
-            if (level := layer - self.settings.layers + self.settings.audio_levels) >= 0:
+            if (level := self.settings.audio_level(layer)) is not None:
                 hidden = self.code_heads[str(level)](hidden, rows)
         return hidden
 

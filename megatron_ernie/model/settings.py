@@ -88,6 +88,11 @@ class ModelSettings(Settings):
         """That many of the top layers each carry the head of one level."""
         return self.audio.levels if self.audio else 0
 
+    def audio_level(self, layer: int) -> int | None:
+        """The level whose head reads that layer's output, if any does."""
+        level = layer - self.layers + self.audio_levels
+        return level if level >= 0 else None
+
     def kept_layers(self, count: int) -> list[int]:
         """The layers of a sub-model with `count` of them: the lowest, and those that carry audio heads."""
         return [*range(count - self.audio_levels), *range(self.layers - self.audio_levels, self.layers)]

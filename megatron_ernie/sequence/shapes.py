@@ -10,6 +10,10 @@ from megatron_ernie.settings import Settings
 Modality = Literal["text", "image", "video", "audio"]
 MODALITIES: tuple[Modality, ...] = ("text", "image", "video", "audio")
 
+MediaKind = Literal["vision", "audio"]
+MEDIA_KINDS: tuple[MediaKind, ...] = ("vision", "audio")
+"""Of media tokenizers. Images and video share one."""
+
 Grid = tuple[int, int]
 """Height and width."""
 

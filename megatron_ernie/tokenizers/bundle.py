@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
+from megatron_ernie.sequence.shapes import MediaKind
 from megatron_ernie.tokenizers.audio.codec import AudioCodec
 from megatron_ernie.tokenizers.text import TextTokenizer, load_text_tokenizer
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
 
-MediaKind = Literal["vision", "audio"]
 MediaTokenizer = VisionTokenizer | AudioCodec
 MEDIA_TOKENIZERS: dict[MediaKind, type[MediaTokenizer]] = {"vision": VisionTokenizer, "audio": AudioCodec}
 

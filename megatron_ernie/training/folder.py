@@ -16,6 +16,7 @@ from megatron_ernie.checkpoint.manifest import TOKENIZERS, newest_checkpoint, st
 from megatron_ernie.config import config_text
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import sync, write_atomically
+from megatron_ernie.sequence.shapes import MEDIA_KINDS
 from megatron_ernie.training.recipe import Recipe
 from megatron_ernie.training.settings import Config, Sections
 
@@ -132,7 +133,7 @@ class RunFolder:
 
     def _check_resumable(self, config: Sections) -> None:
         record, now = self._read(), _fixed(config)
-        unused = tuple(f"tokenizers.{kind}." for kind in ("vision", "audio") if not self.tokenizer(kind).is_dir())
+        unused = tuple(f"tokenizers.{kind}." for kind in MEDIA_KINDS if not self.tokenizer(kind).is_dir())
         before = {key: value for key, value in record.settings.items() if not key.startswith(unused)}
         if key := next((key for key, value in before.items() if value != now.get(key)), None):
             remedy = self._remedy(forkable=not key.startswith(("model.", "tokenizers.", "run.resume_from")))

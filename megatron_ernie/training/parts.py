@@ -9,7 +9,7 @@ from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.device import choose_device, choose_precision
 from megatron_ernie.parallel.world import join_world
-from megatron_ernie.tokenizers.bundle import MediaKind
+from megatron_ernie.sequence.shapes import MediaKind
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
 from megatron_ernie.training import origin, refiner
 from megatron_ernie.training.folder import RunFolder, hold

@@ -10,9 +10,9 @@ from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import MediaFile
 from megatron_ernie.media.probe import Header
-from megatron_ernie.sequence.shapes import Modality
+from megatron_ernie.sequence.shapes import MediaKind, Modality
 from megatron_ernie.tokenizers.audio.codec import AudioCodec
-from megatron_ernie.tokenizers.bundle import MEDIA_TOKENIZERS, MediaKind, MediaTokenizer, Tokenizers, open_tokenizers
+from megatron_ernie.tokenizers.bundle import MEDIA_TOKENIZERS, MediaTokenizer, Tokenizers, open_tokenizers
 from megatron_ernie.tokenizers.settings import TextTokenizerSettings
 from megatron_ernie.tokenizers.text import TextTokenizer, load_text_tokenizer, train_text_tokenizer
 from megatron_ernie.training import origin

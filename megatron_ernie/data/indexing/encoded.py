@@ -23,7 +23,8 @@ from megatron_ernie.data.indexing.shard import mapped
 from megatron_ernie.errors import UserError
 
 if TYPE_CHECKING:
-    from megatron_ernie.tokenizers.bundle import MediaKind, Tokenizers
+    from megatron_ernie.sequence.shapes import MediaKind
+    from megatron_ernie.tokenizers.bundle import Tokenizers
     from megatron_ernie.tokenizers.encoder import Encoder
 
 Encoders = Mapping["MediaKind", "Encoder"]

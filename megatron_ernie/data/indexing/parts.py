@@ -23,7 +23,8 @@ from megatron_ernie.sequence.shapes import MODALITIES, audio_frames, latent_fram
 from megatron_ernie.tokenizers.chat import Turn, encode_chat
 
 if TYPE_CHECKING:
-    from megatron_ernie.tokenizers.bundle import MediaKind, Tokenizers
+    from megatron_ernie.sequence.shapes import MediaKind
+    from megatron_ernie.tokenizers.bundle import Tokenizers
 
 TEXT, IMAGE, VIDEO, AUDIO = range(len(MODALITIES))
 INTERLEAVED = TEXT

@@ -26,7 +26,7 @@ from megatron_ernie.data.reading.files import find_matches, map_file
 from megatron_ernie.data.reading.formats import MANIFEST, PREPARATION, SOURCES, reading
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import read_json
-from megatron_ernie.sequence.shapes import MODALITIES, Modality
+from megatron_ernie.sequence.shapes import MEDIA_KINDS, MODALITIES, Modality
 from megatron_ernie.settings import Settings
 from megatron_ernie.tokenizers.chat import chat_fingerprint
 
@@ -148,7 +148,7 @@ class Prepared:
 
     def index_media(self, tokenizers: "Tokenizers") -> list[MediaShard]:
         media = tokenizers.media()
-        for kind in ("vision", "audio"):
+        for kind in MEDIA_KINDS:
             if kind in self.fingerprints:
                 self._check_tokenizer(kind, media[kind].fingerprint() if kind in media else None)
         if self.fingerprints.get("chat") not in (None, chat_fingerprint(tokenizers.text)):

@@ -10,10 +10,11 @@ import numpy as np
 from grpc import StatusCode
 
 from megatron_ernie.errors import UserError
+from megatron_ernie.sequence.shapes import MediaKind
 from megatron_ernie.tokenizers.encoder import Encoder
 from megatron_ernie.tokenizers.service import wire
 from megatron_ernie.tokenizers.service.replicas import Replica, Replicas, explain
-from megatron_ernie.tokenizers.service.settings import Kind, ServicesSettings
+from megatron_ernie.tokenizers.service.settings import ServicesSettings
 
 REQUESTS_PER_REPLICA = 4
 """In flight at once, so that a replica's next batch arrives while it works."""
@@ -22,7 +23,7 @@ REQUESTS_PER_REPLICA = 4
 class RemoteEncoder(Encoder):
     """The replicas in `settings` that serve the tokenizer with this `fingerprint`. Use it in a `with` block."""
 
-    def __init__(self, kind: Kind, fingerprint: str, settings: ServicesSettings) -> None:
+    def __init__(self, kind: MediaKind, fingerprint: str, settings: ServicesSettings) -> None:
         self._replicas = Replicas(kind, fingerprint, settings)
         self._senders = ThreadPoolExecutor(REQUESTS_PER_REPLICA * len(self._replicas.all), f"{kind}-service")
 

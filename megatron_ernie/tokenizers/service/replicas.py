@@ -12,9 +12,10 @@ from grpc import StatusCode
 from pydantic import ValidationError
 
 from megatron_ernie.errors import UserError
+from megatron_ernie.sequence.shapes import MediaKind
 from megatron_ernie.tokenizers.service import wire
 from megatron_ernie.tokenizers.service.credentials import TOKEN_VARIABLE, channel_credentials, read_token
-from megatron_ernie.tokenizers.service.settings import Address, Kind, ServicesSettings
+from megatron_ernie.tokenizers.service.settings import Address, ServicesSettings
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class Replica:
 class Replicas:
     """A replica that fails is set aside, and a thread of its own asks it to describe itself until it does so again."""
 
-    def __init__(self, kind: Kind, fingerprint: str, settings: ServicesSettings) -> None:
+    def __init__(self, kind: MediaKind, fingerprint: str, settings: ServicesSettings) -> None:
         self.kind, self.fingerprint, self.settings = kind, fingerprint, settings
         token = read_token(settings.token_file, "services.token_file")
         tls = channel_credentials(settings.ca_file) if settings.ca_file else None

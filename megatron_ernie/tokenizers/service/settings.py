@@ -6,10 +6,8 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from megatron_ernie.sequence.shapes import MediaKind
 from megatron_ernie.settings import Settings
-
-Kind = Literal["vision", "audio"]
-KINDS: tuple[Kind, ...] = ("vision", "audio")
 
 
 class Address(NamedTuple):
@@ -47,7 +45,7 @@ def _is_numeric(host: str) -> bool:
 class ServeSettings(Settings):
     """One replica of a [tokenizer service](services.md). Only `ernie tokenizer serve` reads this section."""
 
-    modality: Kind | None = None
+    modality: MediaKind | None = None
     """`vision` or `audio`. It may be left out where only one of the two has a trained tokenizer."""
     device: Literal["auto", "cpu", "cuda"] | None = None
     """Unset, it is `run.device`."""

@@ -8,7 +8,7 @@ import safetensors.numpy
 from pydantic import BaseModel, PositiveInt
 from safetensors import SafetensorError
 
-from megatron_ernie.tokenizers.service.settings import Kind
+from megatron_ernie.sequence.shapes import MediaKind
 
 SERVICE = "ernie.tokenizer.v1"
 TOKEN_KEY = "authorization"
@@ -21,7 +21,7 @@ PING_MILLISECONDS = 10_000
 class Description(BaseModel, frozen=True):
     """A replica's answer to Describe, as JSON."""
 
-    modality: Kind
+    modality: MediaKind
     fingerprint: str
     max_bytes: PositiveInt
     max_items: PositiveInt
