@@ -1,0 +1,53 @@
+"""Requests to stop: signals, and the clock. A loop looks at them between its steps, saves, and ends."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+ECHO_SECONDS = 1
+"""One Ctrl-C can arrive twice within this time: from the terminal, and passed on by a launcher."""
+
+
+class Stopped(Exception):
+    """Unwinds a job, on all its ranks, that has saved its work after a request to stop. It is no failure."""
+
+
+@dataclass
+class StopRequest:
+    deadline: float = math.inf
+    """By `time.monotonic`."""
+    signal_name: str | None = None
+    signal_time: float = math.inf
+
+    @property
+    def reason(self) -> str | None:
+        return self.signal_name or ("the time limit" if time.monotonic() >= self.deadline else None)
+
+    def receive(self, number: int, _frame: object) -> None:
+        if self.signal_name is None:
+            self.signal_name, self.signal_time = signal.Signals(number).name, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() > self.signal_time + ECHO_SECONDS:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+
+@contextmanager
+def catch_stop_signals(deadline: float = math.inf) -> Iterator[StopRequest]:
+    """In this block a signal only makes a request. A Ctrl-C after that ends the process at once."""
+    request = StopRequest(deadline)
+    catchable = SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, request.receive) for number in catchable}
+    try:
+        yield request
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def deadline_in(minutes: float | None) -> float:
+    return math.inf if minutes is None else time.monotonic() + 60 * minutes
