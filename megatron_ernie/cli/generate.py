@@ -98,10 +98,10 @@ def _texts(prompt: str | None, file: Path | None) -> list[str]:
 
 def _read_prompts(file: Path) -> list[str]:
     from megatron_ernie.data.reading.formats import Format, format_of
-    from megatron_ernie.data.reading.readers import read_records
+    from megatron_ernie.data.reading.lines import read_objects
 
     if format_of(file) is Format.JSON_LINES or file.suffix.lower() in (".json", ".ndjson"):
-        records = list(read_records(file, ["prompt"]))
+        records = list(read_objects(file, ["prompt"]))
         if where := next((where for where, record in records if not isinstance(record.get("prompt"), str)), None):
             raise UserError(f'{where} has no text under "prompt". Write {{"prompt": "..."}} on each line.')
         return [record["prompt"] for _, record in records]

@@ -63,7 +63,7 @@ def _inspect(path: Path, text_key: str, complain: Complain) -> Iterator[Finding]
     elif format is Format.MEGATRON:
         counts = {"documents": sum(len(starts) for starts, _ in MegatronPair(path).documents())}
     else:
-        counts = {"documents": sum(1 for _ in read_documents(path, text_key))}
+        counts = {"documents": sum(1 for _ in read_documents(path, text_key, complain))}
     yield {"path": str(path), "format": format.value} | counts
 
 

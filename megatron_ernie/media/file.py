@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from megatron_ernie.errors import UserError
+from megatron_ernie.errors import DamagedRecordError, UserError
 from megatron_ernie.sequence.shapes import Modality
 
 SUFFIXES: dict[Modality, str] = {
@@ -76,26 +76,30 @@ class MediaFile:
         except OSError as error:
             raise UserError(f"Cannot read {self}: {error.strerror or error}.") from error
 
-    def damaged(self, cause: object) -> UserError:
-        return UserError(f"{self} is damaged, cut short or not what its name says ({cause}). Replace or remove it.")
+    def damaged(self, cause: object) -> DamagedRecordError:
+        return DamagedRecordError(
+            f"{self} is damaged, cut short or not what its name says ({cause}). Replace or remove it."
+        )
 
     def check_pixels(self, width: int, height: int, most: int) -> None:
         if width * height > most:
-            raise UserError(f"{self} has {width} x {height} pixels, and the limit is {most:,}. Shrink or remove it.")
+            raise DamagedRecordError(
+                f"{self} has {width} x {height} pixels, and the limit is {most:,}. Shrink or remove it."
+            )
 
     def check_seconds(self, seconds: float) -> None:
         if seconds > MOST_SECONDS:
-            raise UserError(
-                f"{self} lasts {seconds / 3600:.1f} hours, and the limit is {MOST_SECONDS // 3600}. Cut it into parts."
-            )
+            raise self.too_large(f"lasts {seconds / 3600:.1f} hours", MOST_SECONDS // 3600, "Cut it into parts")
 
     def _checked_size(self, whole: int) -> int:
         size = whole - self.offset if self.size is None else self.size
         most = LARGEST_IMAGE_FILE if modality_of(self.name) == "image" else LARGEST_RECORDING_FILE
         if size == 0:
-            raise UserError(f"{self} is empty. Replace or remove it.")
+            raise DamagedRecordError(f"{self} is empty. Replace or remove it.")
         if size > most:
-            raise UserError(f"{self} takes {size / 2**30:.1f} GiB, and the limit is {most >> 30}. Shrink or remove it.")
+            raise DamagedRecordError(
+                f"{self} takes {size / 2**30:.1f} GiB, and the limit is {most >> 30}. Shrink or remove it."
+            )
         if self.offset + size > whole:
             raise self.damaged("the tar ends before it does")
         return size

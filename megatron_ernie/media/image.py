@@ -10,7 +10,6 @@ from functools import lru_cache, partial
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageSequence
 
-from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import MOST_FRAME_PIXELS, MOST_IMAGE_PIXELS, Header, MediaFile
 from megatron_ernie.media.view import Box, Shot, View, on_white
 
@@ -45,10 +44,8 @@ def probe_image(file: MediaFile) -> Header:
             return Header("image", width, height, 1)
         file.check_pixels(width, height, MOST_FRAME_PIXELS)
         if (frames := getattr(image, "n_frames", 1)) * width * height > MOST_ANIMATION_PIXELS:
-            raise UserError(
-                f"{file} has {frames} frames of {width} x {height} pixels, and the limit for an animation is "
-                f"{MOST_ANIMATION_PIXELS:,} pixels in all. Save it as an MP4."
-            )
+            size = f"has {frames} frames of {width} x {height} pixels"
+            raise file.too_large(size, MOST_ANIMATION_PIXELS, "Save it as an MP4")
         ends = list(_frame_ends(image))
         return Header("video", width, height, len(ends), ends[-1])
 
@@ -74,10 +71,14 @@ def _decoding(file: MediaFile) -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError as error:
-        raise UserError(f"{file} is over the limit of {MOST_IMAGE_PIXELS:,} pixels. Shrink or remove it.") from error
+        raise DamagedRecordError(
+            f"{file} is over the limit of {MOST_IMAGE_PIXELS:,} pixels. Shrink or remove it."
+        ) from error
     except Image.UnidentifiedImageError as error:
         raise file.damaged("it does not begin as an image in a known format") from error
     except _FLAWS as error:
+        if getattr(error, "errno", None):
+            raise  # The system failed, and the file may be fine.
         raise file.damaged(error) from error
 
 

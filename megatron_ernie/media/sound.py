@@ -7,7 +7,7 @@ import av
 import numpy as np
 from av.container import InputContainer
 
-from megatron_ernie.errors import UserError
+from megatron_ernie.errors import DamagedRecordError, UserError
 from megatron_ernie.media.container import (
     check_index,
     check_whole,
@@ -50,7 +50,7 @@ def probe_sound(file: MediaFile, container: InputContainer) -> Header:
             check_whole(file, seconds, declared, _SLACK_SECONDS)
     file.check_seconds(seconds)
     if not seconds:
-        raise UserError(f"{file} is empty: it holds no sound. Replace or remove it.")
+        raise DamagedRecordError(f"{file} is empty: it holds no sound. Replace or remove it.")
     return Header("audio", seconds=seconds)
 
 

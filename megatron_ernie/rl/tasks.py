@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from megatron_ernie.data.draws import DRAWS, digest, text_draw
 from megatron_ernie.data.reading.files import find_files
-from megatron_ernie.data.reading.readers import read_records
+from megatron_ernie.data.reading.lines import read_objects
 from megatron_ernie.data.reading.tasks import Task, holds_tasks, read_tasks, task_in
 from megatron_ernie.data.settings import DataSettings, SourceSettings
 from megatron_ernie.errors import UserError
@@ -52,7 +52,7 @@ class Tasks:
     def _read_file(self, path: Path, key: str) -> list[Query]:
         if not holds_tasks(path, self.settings.text_key):
             raise UserError(f'{key}: {path} holds no tasks. Give JSON lines of {{"prompt": "...", "answer": "..."}}.')
-        lines = zip(read_tasks(path), read_records(path, ()), strict=True)
+        lines = zip(read_tasks(path), read_objects(path, ()), strict=True)
         return [Query(task, record | {"answer": task.answer}) for task, (_, record) in lines]
 
 

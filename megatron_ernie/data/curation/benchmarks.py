@@ -11,7 +11,8 @@ import numpy as np
 from megatron_ernie.data.curation.letters import hash_runs, letters_of
 from megatron_ernie.data.curation.settings import DecontaminationSettings
 from megatron_ernie.data.reading.formats import Format, format_of
-from megatron_ernie.data.reading.readers import open_parquet, read_documents, read_records
+from megatron_ernie.data.reading.lines import read_objects
+from megatron_ernie.data.reading.readers import open_parquet, read_documents
 from megatron_ernie.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -106,7 +107,7 @@ def _items(path: Path, text_key: str) -> Iterator[tuple[str, str, list[str]]]:
 def _objects(path: Path, text_key: str) -> Iterator[tuple[str, dict[str, Any]]]:
     format = format_of(path)
     if format is Format.JSON_LINES:
-        yield from read_records(path, [text_key])
+        yield from read_objects(path, [text_key])
     elif format is Format.PARQUET:
         with open_parquet(path) as file:
             rows = (row for batch in file.iter_batches(batch_size=256) for row in batch.to_pylist())

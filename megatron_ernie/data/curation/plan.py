@@ -14,8 +14,9 @@ from megatron_ernie.data.curation.spans import Span, cut_records, cut_text
 from megatron_ernie.data.draws import digest
 from megatron_ernie.data.holdings import Found, distinct, find
 from megatron_ernie.data.indexing.sources import source_paths
+from megatron_ernie.data.reading.decoding import reading
 from megatron_ernie.data.reading.files import find_files
-from megatron_ernie.data.reading.formats import RECORD_FORMATS, Format, format_of, reading
+from megatron_ernie.data.reading.formats import RECORD_FORMATS, Format, format_of
 from megatron_ernie.data.reading.records import files_behind
 from megatron_ernie.data.settings import SourceSettings
 from megatron_ernie.errors import UserError

@@ -10,8 +10,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_ernie.data.reading.formats import LONGEST_LINE, RECORD_FORMATS, Format, reading
-from megatron_ernie.data.reading.readers import open_parquet, read_column, read_documents, read_lines, text_in
+from megatron_ernie.data.reading.decoding import can_be_cut, reading
+from megatron_ernie.data.reading.formats import RECORD_FORMATS, Format
+from megatron_ernie.data.reading.lines import LONGEST_LINE, read_lines
+from megatron_ernie.data.reading.readers import open_parquet, read_column, read_documents, read_text_lines
 from megatron_ernie.data.reading.records import Record, read_records
 from megatron_ernie.media.file import MediaFile
 
@@ -61,7 +63,7 @@ def cut_text(path: Path, format: Format, text_key: str, most: int) -> list[Span]
             return list(_cut_parquet(path, text_key, most))
         if path.suffix.lower() == ".gz":
             return [Span(path, format, _unpacked_size(path))]
-        if format is Format.TEXT or (size := path.stat().st_size) <= most:
+        if format is Format.TEXT or (size := path.stat().st_size) <= most or not can_be_cut(path):
             return [Span(path, format, path.stat().st_size)]
         edges = [0]
         with path.open("rb") as file:
@@ -100,8 +102,8 @@ def read_span(span: Span, text_key: str, first_line: int = 1) -> Iterator[Docume
 def _texts(span: Span, text_key: str, first_line: int) -> Iterator[Document]:
     path = span.path
     if span.format is Format.JSON_LINES:
-        for number, size, fields in read_lines(path, [text_key], span.within, first_line):
-            yield Document(text_in(fields, text_key, f"{path}, line {number}"), number - first_line, size)
+        for number, size, text in read_text_lines(path, text_key, span.within, first_line):
+            yield Document(text, number - first_line, size)
     elif span.format is Format.PARQUET:
         with reading(path):
             for row, text in read_column(path, text_key, span.within):

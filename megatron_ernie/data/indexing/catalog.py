@@ -18,7 +18,7 @@ from megatron_ernie.data.cache import Advance, Job, Manifest, provide, read_mani
 from megatron_ernie.data.draws import DRAWS, digest, draw, text_draw
 from megatron_ernie.data.indexing import survey
 from megatron_ernie.data.indexing.shard import mapped
-from megatron_ernie.data.reading.formats import reading
+from megatron_ernie.data.reading.decoding import reading
 from megatron_ernie.data.reading.records import Record, files_behind, read_records
 from megatron_ernie.media.file import Header, MediaFile
 from megatron_ernie.sequence.shapes import Modality

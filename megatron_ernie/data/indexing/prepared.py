@@ -22,8 +22,9 @@ from megatron_ernie.data.draws import DRAWS, digest
 from megatron_ernie.data.indexing.index import Index, in_batches, load_index
 from megatron_ernie.data.indexing.parts import AUDIO, IMAGE, VIDEO, MediaShard
 from megatron_ernie.data.indexing.shard import Shard, ShardWriter, documents_of, load_shards, open_shard
+from megatron_ernie.data.reading.decoding import reading
 from megatron_ernie.data.reading.files import find_matches, map_file
-from megatron_ernie.data.reading.formats import MANIFEST, PREPARATION, SOURCES, reading
+from megatron_ernie.data.reading.formats import MANIFEST, PREPARATION, SOURCES
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import read_json
 from megatron_ernie.sequence.shapes import MEDIA_KINDS, MODALITIES, Modality

@@ -11,7 +11,8 @@ import numpy as np
 
 from megatron_ernie.data.cache import locked, publishing, read_manifest, write_manifest
 from megatron_ernie.data.draws import DRAWS, digest, draws, text_draw
-from megatron_ernie.data.reading.formats import Format, format_of, reading
+from megatron_ernie.data.reading.decoding import reading
+from megatron_ernie.data.reading.formats import Format, format_of
 from megatron_ernie.data.reading.megatron import MegatronPair
 from megatron_ernie.data.reading.readers import read_documents
 

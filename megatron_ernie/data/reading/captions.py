@@ -1,11 +1,11 @@
 """Captions, from the .txt or .json file that shares a media file's name or from a line of a metadata.jsonl."""
 
-import json
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from megatron_ernie.data.reading.readers import check_decoded, string_in
-from megatron_ernie.errors import UserError
+from megatron_ernie.data.reading.decoding import decode
+from megatron_ernie.data.reading.lines import parse_object, string_in
+from megatron_ernie.errors import DamagedRecordError
 
 LARGEST_CAPTION_FILE = 2**24
 _KEYS = ("text", "caption")
@@ -42,19 +42,14 @@ class CaptionFiles:
         if "json" not in loaded:
             return Caption(text or "")
         where, content = loaded["json"]
-        try:
-            fields = json.loads(_decode(where, content))
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"{where} is not valid JSON ({error}). Mend or remove it.") from error
-        if not isinstance(fields, dict):
-            raise UserError(f'{where} is not a JSON object, such as {{"text": "..."}}. Mend or remove it.')
+        fields = parse_object(_decode(where, content), where, ["text"])
         return caption_in(fields if text is None else fields | {"text": text}, where)
 
 
 def caption_in(fields: dict[str, Any], where: str) -> Caption:
     """From a JSON object. A null or empty text is no caption, but a missing one is more likely under another key."""
     if not any(key in fields for key in _KEYS):
-        raise UserError(
+        raise DamagedRecordError(
             f"{where} has no key 'text' or 'caption', only {list(fields)[:20]}. "
             'Rename the one that holds the caption, or add "text": null if there is none.'
         )
@@ -71,7 +66,7 @@ def speaker_in(fields: dict[str, Any], where: str) -> str | None:
 
 def _decode(where: str, content: bytes) -> str:
     if len(content) > LARGEST_CAPTION_FILE:
-        raise UserError(f"{where} is over the limit of {LARGEST_CAPTION_FILE >> 20} MiB for a caption. Shorten it.")
-    text = content.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n").replace("\r", "\n")
-    check_decoded(text, where, 1)
-    return text
+        raise DamagedRecordError(
+            f"{where} is over the limit of {LARGEST_CAPTION_FILE >> 20} MiB. Shorten it."
+        )
+    return decode(content, where)

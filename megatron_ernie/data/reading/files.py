@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron_ernie.data.reading.decoding import reading
 from megatron_ernie.data.reading.folders import group_media
-from megatron_ernie.data.reading.formats import MANIFEST, SOURCES, Format, format_of, reading
+from megatron_ernie.data.reading.formats import MANIFEST, SOURCES, Format, format_of
 from megatron_ernie.data.reading.tar import UNPACK
 from megatron_ernie.errors import UserError
 

@@ -11,7 +11,7 @@ from megatron_ernie.data.reading.captions import CaptionFiles
 from megatron_ernie.data.reading.chats import read_chats
 from megatron_ernie.data.reading.formats import Format, format_of
 from megatron_ernie.data.reading.listings import Named, read_interleaved, read_metadata
-from megatron_ernie.errors import UserError
+from megatron_ernie.errors import UserError, ignore
 from megatron_ernie.media.file import modality_of
 
 log = logging.getLogger(__name__)
@@ -61,11 +61,11 @@ def _listed(paths: Iterable[Path]) -> dict[str, dict[str, bool]]:
 
 def _named_in(path: Path, format: Format | None) -> Iterator[Named]:
     if format is Format.METADATA:
-        yield from (file for _, file, _ in read_metadata(path))
+        yield from (file for _, file, _ in read_metadata(path, ignore))
     elif format is Format.INTERLEAVED:
-        yield from (part for _, parts, _ in read_interleaved(path) for part in parts if isinstance(part, Named))
+        yield from (part for _, parts, _ in read_interleaved(path, ignore) for part in parts if isinstance(part, Named))
     elif format in (Format.CHATS, Format.TASKS):
-        parts = (part for _, turns in read_chats(path) for turn in turns for part in turn.parts)
+        parts = (part for _, turns in read_chats(path, ignore) for turn in turns for part in turn.parts)
         yield from (part for part in parts if isinstance(part, Named))
 
 

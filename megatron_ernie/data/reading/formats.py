@@ -1,24 +1,17 @@
 """The formats of data, and how one is told from another."""
 
 import glob
-import gzip
-import json
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from enum import Enum
-from io import TextIOWrapper
 from pathlib import Path
-from typing import Any
 
+from megatron_ernie.data.reading.lines import first_objects
 from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import modality_of
 
 METADATA = "metadata.jsonl"
 MANIFEST, SOURCES, PREPARATION = "prepared.json", "prepared-sources.json", "preparation.json"
 """These mark a prepared folder, a folder of several, and any folder that `ernie data prepare` has begun."""
-LONGEST_LINE = 2**26
-"""In characters. A document is tokenized whole, so this bounds the memory that indexing takes."""
 
 
 class Format(Enum):
@@ -63,31 +56,14 @@ def format_of(path: Path, text_key: str | None = None) -> Format | None:
     return _kind_of_lines(path, text_key) if format is Format.JSON_LINES else format
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Reports the system's refusal to read `path` as the user's to mend."""
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
-
-
-def open_text(path: Path) -> "TextIOWrapper[Any]":
-    """Bytes that are not UTF-8 become surrogates, for the reader to name their line."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    return opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape")
-
-
 def _kind_of_lines(path: Path, text_key: str | None) -> Format:
-    """The first line decides. If it cannot be read, the reader of text says why."""
-    try:
-        with open_text(path) as file:
-            record = json.loads(next(filter(str.strip, iter(lambda: file.readline(LONGEST_LINE), "")), "0"))
-    except (OSError, ValueError, EOFError, RecursionError, zlib.error):
-        record = None
-    fields = record if isinstance(record, dict) else {}
-    if isinstance(fields.get("content"), list) and "text" not in fields:
-        return Format.INTERLEAVED
-    if text_key is None or text_key in fields or not fields.keys() & {"messages", "prompt", "answer"}:
-        return Format.JSON_LINES
-    return Format.CHATS if "messages" in fields else Format.TASKS
+    """The first line with a telling key decides. If the file cannot be read, the reader of text says why."""
+    with suppress(UserError):
+        for fields in first_objects(path):
+            if isinstance(fields.get("content"), list) and "text" not in fields:
+                return Format.INTERLEAVED
+            if (text_key or "text") in fields:
+                break
+            if fields.keys() & {"messages", "prompt", "answer"}:
+                return Format.JSON_LINES if not text_key else Format.CHATS if "messages" in fields else Format.TASKS
+    return Format.JSON_LINES

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron_ernie.data.reading.captions import Caption, caption_in, speaker_in
-from megatron_ernie.data.reading.readers import read_records, string_in
-from megatron_ernie.errors import UserError
+from megatron_ernie.data.reading.lines import read_objects, string_in
+from megatron_ernie.errors import DamagedRecordError, OnDamage, skipping
 from megatron_ernie.media.file import MediaFile, modality_of
 
 _MEDIA = ("image", "video", "audio")
@@ -22,25 +22,26 @@ class Named(NamedTuple):
     """From the listing's folder, without `..`."""
 
 
-def read_metadata(path: Path) -> Iterator[tuple[str, Named, Caption]]:
+def read_metadata(path: Path, on_damage: OnDamage) -> Iterator[tuple[str, Named, Caption]]:
     """Each line's place for messages, its file and its caption."""
-    for where, fields in read_records(path, ["file_name", "text"]):
-        if "file_name" not in fields:
-            raise UserError(
-                f"{where} has no key 'file_name', only {list(fields)[:20]}. A metadata.jsonl lists media files by "
-                "that key. If this file is something else, rename it."
-            )
-        yield where, name_inside(string_in(fields, "file_name", where), where), caption_in(fields, where)
+    for where, fields in read_objects(path, ["file_name", "text"], on_damage):
+        with skipping(on_damage):
+            if "file_name" not in fields:
+                raise DamagedRecordError(
+                    f"{where} has no key 'file_name', only {list(fields)[:20]}. A metadata.jsonl lists media files by "
+                    "that key. If this file is something else, rename it."
+                )
+            yield where, name_inside(string_in(fields, "file_name", where), where), caption_in(fields, where)
 
 
-def read_interleaved(path: Path) -> Iterator[tuple[str, list[str | Named], str | None]]:
+def read_interleaved(path: Path, on_damage: OnDamage) -> Iterator[tuple[str, list[str | Named], str | None]]:
     """Each line's place for messages, its parts and its speaker."""
-    for where, fields in read_records(path, ["content"]):
-        content = fields.get("content")
-        if not isinstance(content, list | str):
-            raise UserError(f"{where} has no list under the key 'content', as the file's first line has. {_PARTS}")
-        if parts := parts_in(content, where, name_inside):
-            yield where, parts, speaker_in(fields, where)
+    for where, fields in read_objects(path, ["content"], on_damage):
+        with skipping(on_damage):
+            if not isinstance(content := fields.get("content"), list | str):
+                raise DamagedRecordError(f"{where} has no list under the key 'content', as other lines have. {_PARTS}")
+            if parts := parts_in(content, where, name_inside):
+                yield where, parts, speaker_in(fields, where)
 
 
 def parts_in(content: str | list[Any], where: str, name: Callable[[str, str], Any]) -> list[Any]:
@@ -62,11 +63,11 @@ def locator(listing: Path) -> Callable[[Named, str], MediaFile]:
     def locate(named: Named, where: str) -> MediaFile:
         path = listing.parent / named.path
         if not (real := os.path.realpath(path)).startswith(homes):
-            raise UserError(
+            raise DamagedRecordError(
                 f"{where}: a link leads {named.path} outside this file's folder, to {real}. Move it inside."
             )
         if not path.is_file():
-            raise UserError(f"{where}: {path} does not exist. Add the file, or mend or remove the line.")
+            raise DamagedRecordError(f"{where}: {path} does not exist. Add the file, or mend or remove the line.")
         return MediaFile(path)
 
     return locate
@@ -81,15 +82,17 @@ def _part(item: Any, where: str, name: Callable[[str, str], Any]) -> Any:
         return string_in(fields, "text", where)
     if kind in (*_MEDIA, "path") and given in ([kind], ["path"]):
         return name(string_in(fields, given[0], where), where)
-    raise UserError(f"{where} is {json.dumps(item, ensure_ascii=False)[:80]}. {_PARTS}")
+    raise DamagedRecordError(f"{where} is {json.dumps(item, ensure_ascii=False)[:80]}. {_PARTS}")
 
 
 def name_inside(name: str, where: str) -> Named:
     path = os.path.normpath(name.replace("\\", "/"))
     if path.startswith(("/", "../")) or path.partition("/")[0].endswith(":"):
-        raise UserError(
+        raise DamagedRecordError(
             f"{where}: {name[:200]} lies outside this file's folder. Put it there or below, and give its relative path."
         )
     if "\0" in path or not modality_of(path):
-        raise UserError(f"{where}: {name[:200]!r} does not end as a known kind of image, video or sound file does.")
+        raise DamagedRecordError(
+            f"{where}: {name[:200]!r} does not end as an image, video or sound file does."
+        )
     return Named(path)

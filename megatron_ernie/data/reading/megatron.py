@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron_ernie.data.reading.decoding import reading
 from megatron_ernie.data.reading.files import map_file, with_ending
-from megatron_ernie.data.reading.formats import reading
 from megatron_ernie.errors import UserError
 
 # Magic, version, the code of the ids' type, the number of sequences, and the number of documents plus one.

@@ -2,19 +2,18 @@
 
 import fnmatch
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from megatron_ernie.data.reading.captions import Caption, CaptionFiles
 from megatron_ernie.data.reading.chats import read_chats
-from megatron_ernie.data.reading.formats import METADATA, Format, format_of, reading
-from megatron_ernie.data.reading.listings import Named, locator, read_interleaved, read_metadata
+from megatron_ernie.data.reading.decoding import reading
+from megatron_ernie.data.reading.formats import METADATA, Format, format_of
+from megatron_ernie.data.reading.listings import locator, read_interleaved, read_metadata
 from megatron_ernie.data.reading.tar import read_tar
-from megatron_ernie.errors import UserError
+from megatron_ernie.errors import DamagedRecordError, OnDamage, UserError, ignore, refuse, skipping
 from megatron_ernie.media.file import MediaFile, modality_of
-from megatron_ernie.tokenizers.chat import Turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,37 +29,35 @@ class Record:
     """Of a chat or a task: each turn's role, and how many of the parts it has."""
 
 
-_Draft = Callable[[], Record]
-"""Makes one record, so that a flaw in it need not end the reading of the others."""
+def read_records(path: Path, on_damage: OnDamage = refuse) -> Iterator[Record]:
+    """The records of what `find_files` returned in one of RECORD_FORMATS: at least one, unless some were damaged.
 
-
-def read_records(path: Path, complain: Callable[[UserError], None] | None = None) -> Iterator[Record]:
-    """The records of what `find_files` returned in one of RECORD_FORMATS. No media file is opened.
-
-    A record with a bad caption or a missing file is an error, or is left out and told to `complain` if that is given.
+    No media file is opened, so their damage shows later: `probe` and every decoder raise `DamagedRecordError`.
     """
     readers = {Format.TAR: _tar, Format.METADATA: _metadata, Format.INTERLEAVED: _interleaved, Format.MEDIA: _folder}
-    readers[Format.JSON_LINES] = _chats
-    format, empty = format_of(path), True
-    if format not in readers:
+    read = (readers | {Format.JSON_LINES: _chats}).get(format_of(path))  # type: ignore[arg-type]
+    if read is None:
         raise ValueError(f"{path} is not in a format of records.")
+    empty = True
+
+    def note(error: DamagedRecordError) -> None:
+        nonlocal empty
+        empty = False
+        on_damage(error)
+
     with reading(path):
-        for draft in readers[format](path):
+        for record in read(path, note):
             empty = False
-            try:
-                record = draft()
-            except UserError as error:
-                if complain is None:
-                    raise
-                complain(error)
-            else:
-                yield record
+            yield record
     if empty:
         raise UserError(f"{path} is empty: it holds no image, video or sound in a known format. Fill it or remove it.")
 
 
 def files_behind(path: Path) -> Iterator[Path]:
-    """Every file that the records of `path` come from. While none of them changes, the records do not."""
+    """Every file that the records of `path` come from. While none of them changes, the records do not.
+
+    Damaged records are left for `read_records` to report.
+    """
     format = format_of(path)
     with reading(path):
         if format is Format.MEDIA:
@@ -70,61 +67,52 @@ def files_behind(path: Path) -> Iterator[Path]:
             return
     yield path
     if format is not Format.TAR:
-        yield from (part.path for record in read_records(path) for part in record.parts if isinstance(part, MediaFile))
+        parts = (part for record in read_records(path, ignore) for part in record.parts)
+        yield from (part.path for part in parts if isinstance(part, MediaFile))
 
 
 def _pair(file: MediaFile, caption: Caption, where: str | None = None) -> Record:
     return Record((file, caption.text) if caption.text else (file,), True, caption.speaker, where or str(file))
 
 
-def _tar(path: Path) -> Iterator[_Draft]:
-    def record(file: MediaFile, read_caption: Callable[[], Caption]) -> Record:
-        return _pair(file, read_caption())
-
-    return (partial(record, *member) for member in read_tar(path))
+def _tar(path: Path, on_damage: OnDamage) -> Iterator[Record]:
+    return (_pair(file, caption) for file, caption in read_tar(path, on_damage))
 
 
-def _metadata(path: Path) -> Iterator[_Draft]:
+def _metadata(path: Path, on_damage: OnDamage) -> Iterator[Record]:
     locate = locator(path)
-
-    def record(where: str, named: Named, caption: Caption) -> Record:
-        return _pair(locate(named, where), caption, where)
-
-    return (partial(record, *line) for line in read_metadata(path))
+    for where, named, caption in read_metadata(path, on_damage):
+        with skipping(on_damage):
+            yield _pair(locate(named, where), caption, where)
 
 
-def _interleaved(path: Path) -> Iterator[_Draft]:
+def _interleaved(path: Path, on_damage: OnDamage) -> Iterator[Record]:
     locate = locator(path)
-
-    def record(where: str, parts: list[str | Named], speaker: str | None) -> Record:
-        located = tuple(part if isinstance(part, str) else locate(part, where) for part in parts)
-        return Record(located, False, speaker, where)
-
-    return (partial(record, *line) for line in read_interleaved(path))
+    for where, parts, speaker in read_interleaved(path, on_damage):
+        with skipping(on_damage):
+            located = tuple(part if isinstance(part, str) else locate(part, where) for part in parts)
+            yield Record(located, False, speaker, where)
 
 
-def _chats(path: Path) -> Iterator[_Draft]:
+def _chats(path: Path, on_damage: OnDamage) -> Iterator[Record]:
     locate = locator(path)
-
-    def record(where: str, turns: list[Turn]) -> Record:
-        parts = tuple(part if isinstance(part, str) else locate(part, where) for turn in turns for part in turn.parts)
-        return Record(parts, False, None, where, tuple((turn.role, len(turn.parts)) for turn in turns))
-
-    return (partial(record, *line) for line in read_chats(path))
+    for where, turns in read_chats(path, on_damage):
+        with skipping(on_damage):
+            parts = (part if isinstance(part, str) else locate(part, where) for turn in turns for part in turn.parts)
+            yield Record(tuple(parts), False, None, where, tuple((turn.role, len(turn.parts)) for turn in turns))
 
 
-def _folder(path: Path) -> Iterator[_Draft]:
+def _folder(path: Path, on_damage: OnDamage) -> Iterator[Record]:
     folder, media, captions, metadata = _list_folder(path)
-    listed = {named.path: caption for file in metadata for _, named, caption in read_metadata(file)}
+    listed = {named.path: caption for file in metadata for _, named, caption in read_metadata(file, on_damage)}
 
     def load(name: str, most: int) -> tuple[str, bytes]:
-        with reading(folder / name), (folder / name).open("rb") as file:
+        with (folder / name).open("rb") as file:
             return file.name, file.read(min(most, os.fstat(file.fileno()).st_size))
 
-    def record(name: str) -> Record:
-        return _pair(MediaFile(folder / name), listed.get(name) or captions.read(name, load))
-
-    return (partial(record, name) for name in media)
+    for name in media:
+        with skipping(on_damage):
+            yield _pair(MediaFile(folder / name), listed.get(name) or captions.read(name, load))
 
 
 def _list_folder(path: Path) -> tuple[Path, list[str], CaptionFiles, list[Path]]:

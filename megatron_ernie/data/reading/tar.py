@@ -4,14 +4,13 @@ import logging
 import os
 import posixpath
 import tarfile
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from megatron_ernie.data.reading.captions import Caption, CaptionFiles
 from megatron_ernie.data.reading.formats import METADATA
-from megatron_ernie.errors import UserError
+from megatron_ernie.errors import OnDamage, UserError, skipping
 from megatron_ernie.media.file import MediaFile, modality_of
 
 log = logging.getLogger(__name__)
@@ -20,8 +19,8 @@ UNPACK = "Media are read in place, so unpack it, to a plain .tar (with gunzip, s
 _COMPRESSED = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04")
 
 
-def read_tar(path: Path) -> Iterator[tuple[MediaFile, Callable[[], Caption]]]:
-    """The media in the tar's order, each with what reads its caption. That may lie anywhere, as `tar` leaves it."""
+def read_tar(path: Path, on_damage: OnDamage) -> Iterator[tuple[MediaFile, Caption]]:
+    """The media in the tar's order, each with its caption. That may lie anywhere, as `tar` leaves it."""
     with path.open("rb") as file:
         members = _members(path, file)
         captions = CaptionFiles(members, shard=True)
@@ -42,7 +41,8 @@ def read_tar(path: Path) -> Iterator[tuple[MediaFile, Callable[[], Caption]]]:
                 "%s: left out %d that are neither media nor their captions, such as %s.", path, len(unused), first
             )
         for name in media:
-            yield members[name], partial(captions.read, name, load)
+            with skipping(on_damage):
+                yield members[name], captions.read(name, load)
 
 
 def _members(path: Path, file: BinaryIO) -> dict[str, MediaFile]:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megatron_ernie.data.reading.formats import Format, format_of
+from megatron_ernie.data.reading.lines import read_objects, string_in
 from megatron_ernie.data.reading.listings import Named, locator, name_inside
-from megatron_ernie.data.reading.readers import read_records, string_in
-from megatron_ernie.errors import UserError
+from megatron_ernie.errors import DamagedRecordError, OnDamage, refuse, skipping
 from megatron_ernie.media.file import MediaFile
 from megatron_ernie.tokenizers.chat import encode_task_prompt, encode_task_response
 from megatron_ernie.tokenizers.text import TextTokenizer
@@ -42,7 +42,7 @@ class Task(NamedTuple):
         for text in self.solution or self.answer, f"{self.solution}\nAnswer: {self.answer}":
             if self.is_solved_by(text):
                 return text
-        raise UserError(
+        raise DamagedRecordError(
             f"{self.where}: the solution marks {self.answer_in(text)[:40]!r} as its answer, and not "
             f"{self.answer[:40]!r}. Mend or remove the line."
         )
@@ -85,12 +85,13 @@ def holds_tasks(path: Path, text_key: str) -> bool:
     return format_of(path, text_key) is Format.TASKS
 
 
-def read_tasks(path: Path) -> Iterator[Task]:
+def read_tasks(path: Path, on_damage: OnDamage = refuse) -> Iterator[Task]:
     """The tasks in a file of JSON lines. Keys that are no field of a `Task` are passed over."""
     locate = locator(path)
-    for where, record in read_records(path, _KEYS):
-        task, inputs = task_in(record, where)
-        yield task._replace(inputs=tuple(locate(named, where) for named in inputs))
+    for where, record in read_objects(path, _KEYS, on_damage):
+        with skipping(on_damage):
+            task, inputs = task_in(record, where)
+            yield task._replace(inputs=tuple(locate(named, where) for named in inputs))
 
 
 def task_in(record: dict[str, Any], where: str) -> tuple[Task, list[Named]]:
@@ -100,14 +101,16 @@ def task_in(record: dict[str, Any], where: str) -> tuple[Task, list[Named]]:
         record["answer"] = str(number)
     for key in _KEYS:
         if key not in record:
-            raise UserError(
+            raise DamagedRecordError(
                 f"{where} has no key {key!r}, only {list(record)[:20]}. A task needs a prompt and an answer. If the "
                 "file holds plain texts, name their key in data.text_key (--text-key in ernie eval)."
             )
         if not string_in(record, key, where).strip():
-            raise UserError(f"{where}: {key!r} is empty. Mend or remove the line.")
+            raise DamagedRecordError(f"{where}: {key!r} is empty. Mend or remove the line.")
     if "\n" in (answer := record["answer"].strip()):
-        raise UserError(f"{where}: 'answer' has several lines. Give the final answer alone, without the working.")
+        raise DamagedRecordError(
+            f"{where}: 'answer' has several lines. Give the final answer, without the working."
+        )
     solution = "" if record.get("solution") is None else string_in(record, "solution", where).strip()
     paths = given if isinstance(given := record.get("inputs") or [], list) else [given]
     inputs = [name_inside(string_in({"inputs": path}, "inputs", where), where) for path in paths]

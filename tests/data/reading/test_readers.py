@@ -5,7 +5,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from megatron_ernie.data.reading import readers
+from megatron_ernie.data.reading import lines, readers
 from megatron_ernie.data.reading.readers import read_documents
 from megatron_ernie.errors import UserError
 
@@ -28,6 +28,7 @@ def read(tmp_path, name, content, text_key="text"):
 
 SAVED_FORMS = {
     "clean.jsonl": CLEAN,
+    "PowerShell.jsonl": CLEAN.encode("utf-16"),
     "bom.jsonl": "\ufeff" + CLEAN,
     "joined with cat.jsonl": "".join(f"\ufeff{line}\n" for line in LINES),
     "crlf.jsonl": "\r\n\r\n \r\n".join(LINES),
@@ -76,7 +77,6 @@ FLAWS = {
     "null.jsonl": (CLEAN + '{"text": null}', "line 5: 'text' is null"),
     "half.jsonl": (r'{"text": "a\ud83d"}', r"line 1 holds .*ud83d"),
     "gbk.jsonl": (CLEAN.encode() + '{"text": "中文"}'.encode("gbk"), "line 5 is not UTF-8"),
-    "utf16.jsonl": (CLEAN.encode("utf-16"), "line 1 is not UTF-8.*UTF-16"),
     "zipped.jsonl": (gzip.compress(CLEAN.encode()), "compressed"),
     "blank.jsonl": ("\ufeff\r\n\n", "is empty"),
     "unzipped.jsonl.gz": (CLEAN, "gzip"),
@@ -102,7 +102,7 @@ def test_a_flaw_is_named_with_its_file_and_line(tmp_path, name):
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "LONGEST_LINE", 100)
+    monkeypatch.setattr(lines, "LONGEST_LINE", 100)
     with pytest.raises(UserError, match="line 5 is longer than 100"):
         read(tmp_path, "a.jsonl", CLEAN + json.dumps({"text": "a" * 100}))
 
@@ -113,5 +113,5 @@ def test_real_files_as_people_saved_them(sample_data):
         raw = gzip.decompress((folder / name).read_bytes()) if name.endswith(".gz") else (folder / name).read_bytes()
         expected = [json.loads(line)["text"] for line in raw.split(b"\n") if line.strip()]
         assert list(read_documents(folder / name, "text")) == expected and len(expected) == 6
-    with pytest.raises(UserError, match=r"notepad_utf16\.txt.*UTF-16.*save it as UTF-8"):
-        list(read_documents(folder / "notepad_utf16.txt", "text"))
+    notepad = folder / "notepad_utf16.txt"
+    assert list(read_documents(notepad, "text")) == [notepad.read_text("utf-16")]

@@ -1,0 +1,74 @@
+"""Opening files, and the one place where their bytes become text."""
+
+import gzip
+import json
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader, BytesIO, TextIOWrapper
+from pathlib import Path
+from typing import Any
+
+from megatron_ernie.errors import DamagedRecordError, UserError
+
+_NOT_TEXT = (
+    "is not UTF-8 text, nor UTF-16 with a byte-order mark. If the file is in GBK or another encoding, save it as "
+    "UTF-8. If it is compressed or binary, correct its name."
+)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Reports the system's refusal to read `path` as the user's to mend."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def open_text(path: Path, newline: str | None = None) -> Iterator["TextIOWrapper[Any]"]:
+    """Bytes that are not UTF-8 become surrogates, so that `check_decoded` can name their line."""
+    with reading(path), gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        try:
+            yield _as_text(file, newline)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            cause = f"is not a whole gzip file ({error})"
+            raise UserError(f"{path} {cause}. Copy it again, or correct its name.") from error
+        except UnicodeDecodeError as error:
+            raise UserError(f"{path} {_NOT_TEXT}") from error
+
+
+def decode(content: bytes, where: str) -> str:
+    """A small file that is one record."""
+    try:
+        text = _as_text(BufferedReader(BytesIO(content))).read()
+    except UnicodeDecodeError as error:
+        raise DamagedRecordError(f"{where} {_NOT_TEXT}") from error
+    check_decoded(text, where, 1)
+    return text.removeprefix("\ufeff")
+
+
+def check_decoded(text: str, path: Path | str, first_line: int) -> int:
+    """Returns its size in UTF-8."""
+    flaw = text.find("\0")
+    try:
+        size = len(text) if text.isascii() else len(text.encode())
+    except UnicodeEncodeError as error:
+        flaw = error.start
+    if flaw >= 0:
+        line = first_line + text.count("\n", 0, flaw)
+        raise DamagedRecordError(f"{path}, line {line} {_NOT_TEXT}")
+    return size
+
+
+def can_be_cut(path: Path) -> bool:
+    """Whether its lines can be read in spans of bytes: it is neither compressed nor in UTF-16."""
+    with open_text(path) as file:
+        return file.encoding == "utf-8" and path.suffix.lower() != ".gz"
+
+
+def _as_text(file: Any, newline: str | None = None) -> "TextIOWrapper[Any]":
+    # Three bytes hold a byte-order mark, and are too few for any guess. That of UTF-8 stays, so that sizes add up.
+    encoding = json.detect_encoding(file.peek(3)[:3]).removesuffix("-sig")
+    return TextIOWrapper(file, encoding, "surrogateescape", newline)
