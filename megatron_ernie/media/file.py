@@ -77,15 +77,15 @@ class MediaFile:
             raise UserError(f"Cannot read {self}: {error.strerror or error}.") from error
 
     def damaged(self, cause: object) -> DamagedRecordError:
-        return DamagedRecordError(
-            f"{self} is damaged, cut short or not what its name says ({cause}). Replace or remove it."
-        )
+        flaw = f"is damaged, cut short or not what its name says ({cause})"
+        return DamagedRecordError(f"{self} {flaw}. Replace or remove it.")
+
+    def too_large(self, size: str, limit: int, remedy: str = "Shrink or remove it") -> DamagedRecordError:
+        return DamagedRecordError(f"{self} {size}, and the limit is {limit:,}. {remedy}.")
 
     def check_pixels(self, width: int, height: int, most: int) -> None:
         if width * height > most:
-            raise DamagedRecordError(
-                f"{self} has {width} x {height} pixels, and the limit is {most:,}. Shrink or remove it."
-            )
+            raise self.too_large(f"has {width} x {height} pixels", most)
 
     def check_seconds(self, seconds: float) -> None:
         if seconds > MOST_SECONDS:
@@ -97,9 +97,7 @@ class MediaFile:
         if size == 0:
             raise DamagedRecordError(f"{self} is empty. Replace or remove it.")
         if size > most:
-            raise DamagedRecordError(
-                f"{self} takes {size / 2**30:.1f} GiB, and the limit is {most >> 30}. Shrink or remove it."
-            )
+            raise self.too_large(f"takes {size / 2**30:.1f} GiB", most >> 30)
         if self.offset + size > whole:
             raise self.damaged("the tar ends before it does")
         return size

@@ -71,9 +71,7 @@ def _decoding(file: MediaFile) -> Iterator[None]:
     try:
         yield
     except Image.DecompressionBombError as error:
-        raise DamagedRecordError(
-            f"{file} is over the limit of {MOST_IMAGE_PIXELS:,} pixels. Shrink or remove it."
-        ) from error
+        raise file.too_large("has too many pixels", MOST_IMAGE_PIXELS) from error
     except Image.UnidentifiedImageError as error:
         raise file.damaged("it does not begin as an image in a known format") from error
     except _FLAWS as error:
