@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from megatron_ernie.cli.evaluate import evaluate, lm_eval
+from megatron_ernie.cli.example import example
 from megatron_ernie.cli.export import export
 from megatron_ernie.cli.generate import generate
 from megatron_ernie.cli.import_ import import_
@@ -50,6 +51,7 @@ data_app.command()(inspect)
 data_app.command()(prepare)
 tokenizer_app.command()(serve)
 
+app.command()(example)
 app.command()(train)
 app.command()(rl)
 app.command("import")(import_)

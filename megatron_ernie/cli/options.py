@@ -11,7 +11,7 @@ from megatron_ernie.training.folder import RunFolder
 
 S = TypeVar("S", bound=Settings)
 
-ConfigFile = Annotated[Path, Argument(metavar="CONFIG", help="A YAML file, such as examples/tiny.yaml.")]
+ConfigFile = Annotated[Path, Argument(metavar="CONFIG", help="A YAML file, such as one of `ernie example`.")]
 Overrides = Annotated[
     list[str] | None,
     Argument(metavar="[KEY=VALUE]...", help="Settings that replace the file's, such as train.steps=100."),
