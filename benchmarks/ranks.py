@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
+from multiprocessing.context import ForkServerContext
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
@@ -40,14 +41,14 @@ def _on_device(world: World, function: Callable[[World, torch.device], T], kind:
 
 def run_ranks(count: int, function: Callable[..., T], *args: Any, timeout: float = 120) -> list[T]:
     """Each rank's result of the module-level `function(world, *args)`. Raises if a rank fails or hangs."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOAD)
+    context = fork_server()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "job").write_bytes(pickle.dumps((dict(os.environ), function, args)))
         ranks = [context.Process(target=_main, args=(rank, count, folder), daemon=True) for rank in range(count)]
         try:
-            _start(ranks)
+            for process in ranks:
+                process.start()
             _wait_for_all(ranks, folder, time.monotonic() + timeout)
         finally:
             for process in filter(BaseProcess.is_alive, ranks):
@@ -56,13 +57,15 @@ def run_ranks(count: int, function: Callable[..., T], *args: Any, timeout: float
         return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(count)]
 
 
-def _start(ranks: Sequence[BaseProcess]) -> None:
+def fork_server() -> ForkServerContext:
+    """Its processes have imported `PRELOAD` already."""
     # The fork server looks for its preloads on PYTHONPATH, not on this process's path.
     root, paths = str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH", "")
     if root not in paths.split(os.pathsep):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [paths, root]))
-    for process in ranks:
-        process.start()
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOAD)
+    return context
 
 
 def _wait_for_all(ranks: Sequence[BaseProcess], folder: Path, deadline: float) -> None:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_ernie.parallel.group import Group
-from megatron_ernie.parallel.settings import ParallelSettings
+from megatron_ernie.parallel.settings import TIMEOUT_MINUTES, ParallelSettings
 from megatron_ernie.parallel.world import World
 
 
@@ -62,11 +62,13 @@ class Mesh:
         partition = grid.reshape(-1, grid.shape[-1]).tolist()
         handle = None
         if len(partition[0]) > 1 and self.device.type != "meta":
-            timeout = timedelta(minutes=self.layout.timeout_minutes)
+            # The watch comes first, and excuses compiling. This is for a transfer that all ranks began, and never ends.
+            timeout = timedelta(minutes=3 * max(self.world.timeout_minutes, TIMEOUT_MINUTES))
             backend = "nccl" if self.device.type == "cuda" else None
-            handle, _ = dist.new_subgroups_by_enumeration(partition, timeout, backend, group_desc=name)
+            with self.world.ledger.talking(f"connecting the group '{name}'"):
+                handle, _ = dist.new_subgroups_by_enumeration(partition, timeout, backend, group_desc=name)
         ranks = next((ranks for ranks in partition if self.world.rank in ranks), [self.world.rank])
-        self.groups.append(Group(name, tuple(ranks), ranks.index(self.world.rank), handle))
+        self.groups.append(Group(name, tuple(ranks), ranks.index(self.world.rank), handle, self.world.ledger))
         return self.groups[-1]
 
     def _ranks_per_node(self) -> int:

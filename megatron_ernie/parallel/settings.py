@@ -2,9 +2,11 @@
 
 import math
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from megatron_ernie.settings import Settings
+
+TIMEOUT_MINUTES = 10
 
 
 class ParallelSettings(Settings):
@@ -24,8 +26,6 @@ class ParallelSettings(Settings):
     """The number of layers in each of the pp x vp stages. By default they are spread evenly."""
     ranks_per_node: PositiveInt | None = None
     """Ranks that share fast links. A token crosses to each such node once. By default, torchrun's ranks per node."""
-    timeout_minutes: PositiveFloat = 20
-    """How long a collective of a training step may wait for the other ranks."""
 
     @property
     def least_ranks(self) -> int:

@@ -25,7 +25,7 @@ Shares = tuple[list[list[Response]], Metrics]
 
 def train(config: RLConfig) -> None:
     """Start the run that `config` describes, or take it up again, and train it to its end."""
-    with join_world() as world, Display(silent=not world.leads) as display:
+    with join_world(config.run.timeout_minutes) as world, Display(silent=not world.leads) as display:
         with world.together():
             tasks = Tasks(config.data)
             if world.leads:

@@ -28,7 +28,7 @@ MAY_CHANGE = (
     *("memory.recompute", "memory.offload", "memory.budget_gib", "memory.expert_rows", "memory.loss_rows"),
     *("memory.expandable_segments", "services.", "serve."),
     *("rl.valid_", "rl.samplers", "rl.max_batch", "rl.cache_", "rl.workers", "rl.timeout_", "rl.max_failures"),
-    "rl.cluster.",
+    *("rl.cluster.", "run.timeout_minutes"),
 )
 """Keys, by their beginnings, that leave the steps already taken as they were. Training data is compared by content."""
 

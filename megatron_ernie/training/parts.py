@@ -59,7 +59,11 @@ def _require_media(provision: Provision, kind: MediaKind, learner: str) -> None:
 @contextmanager
 def _provision(config: Sections, beside_run: bool = False) -> Iterator[Provision]:
     """What trains `beside_run` need not repeat the settings of a run that has a checkpoint."""
-    with join_world() as world, Display(silent=not world.leads) as display, ExitStack() as resources:
+    with (
+        join_world(config.run.timeout_minutes) as world,
+        Display(silent=not world.leads) as display,
+        ExitStack() as resources,
+    ):
         folder = RunFolder(config.run.dir)
         with world.together():
             source, corpus = origin.find_source(config, folder), Corpus(config.data)

@@ -31,7 +31,7 @@ SERVED_AHEAD = 4
 
 def train(config: Config) -> None:
     """Start the run that `config` describes, or take it up again, and train it to its end."""
-    with join_world() as world, Display(silent=not world.leads) as display:
+    with join_world(config.run.timeout_minutes) as world, Display(silent=not world.leads) as display:
         run_to_end(partial(Launch, config, world, display), Run)
 
 

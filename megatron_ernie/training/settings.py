@@ -20,7 +20,7 @@ from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.memory.settings import MemorySettings
 from megatron_ernie.model.refiner_settings import RefinerSettings
 from megatron_ernie.model.settings import ModelSettings
-from megatron_ernie.parallel.settings import ParallelSettings
+from megatron_ernie.parallel.settings import TIMEOUT_MINUTES, ParallelSettings
 from megatron_ernie.sequence.shapes import AudioShape, VisionShape
 from megatron_ernie.settings import Settings
 from megatron_ernie.tokenizers.service.settings import ServeSettings, ServicesSettings
@@ -43,6 +43,8 @@ class RunSettings(Settings):
     """Decides the initial weights and the order of the data."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes the GPU if the machine has one."""
+    timeout_minutes: PositiveFloat = TIMEOUT_MINUTES
+    """How long a rank may be frozen or cut off, or keep others waiting in a step, before the job ends and names it."""
     resume_from: Folder | None = None
     """Another run, or one of its checkpoints, to fork: its weights, optimizer state, step and tokenizer."""
 
