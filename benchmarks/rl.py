@@ -22,7 +22,7 @@ from torch import Tensor
 from benchmarks.measure import OURS, SMALL_MODEL, Options, Result
 from megatron_ernie.parallel.world import World
 from megatron_ernie.rl.launch import RLLaunch, train_first_model
-from megatron_ernie.rl.pools import Lost, Sample, Samplers, Turn
+from megatron_ernie.rl.pools import Sample, Samplers, Turn
 from megatron_ernie.rl.run import RLRun
 from megatron_ernie.rl.settings import RLConfig
 from megatron_ernie.rl.tasks import Tasks
@@ -51,7 +51,7 @@ class LongTailed:
     def submit(self, turns: Mapping[int, Turn]) -> None:
         self.pool.submit({key: turn._replace(max_tokens=self._length(turn)) for key, turn in turns.items()})
 
-    def poll(self) -> dict[int, Sample | Lost]:
+    def poll(self) -> dict[int, Sample]:
         return self.pool.poll()
 
     def _length(self, turn: Turn) -> int:

@@ -1,8 +1,8 @@
 """The calculator environment. It parses arithmetic: nothing that the model writes is ever run."""
 
+import ast
 import operator
 import re
-from collections import deque
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
@@ -13,11 +13,16 @@ LONGEST = 200
 MOST_BITS = 256
 """In the numerator and the denominator of any value on the way."""
 
-_TOKEN = re.compile(r"\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+|\*\*|\S", re.ASCII)
-_LEVELS: tuple[dict[str, Callable[[Fraction, Fraction], Fraction]], ...] = (
-    {"+": operator.add, "-": operator.sub},
-    {"*": operator.mul, "/": operator.truediv},
-)
+_NUMBER = re.compile(r"\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+", re.ASCII)
+_OPERATORS: dict[type[ast.AST], Callable[..., Fraction]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: operator.pow,
+    ast.UAdd: operator.pos,
+    ast.USub: operator.neg,
+}
 
 
 def reply(turn: str, _: dict[str, Any]) -> str:
@@ -36,45 +41,29 @@ def calculate(expression: str) -> Fraction:
     """Decimal numbers, brackets, + - * /, and whole powers with ^ or **."""
     if len(expression) > LONGEST:
         raise ValueError("too long")
-    tokens = deque([*_TOKEN.findall(expression), ""])
-    value = _chain(tokens, 0)
-    if tokens[0]:
+    if not re.fullmatch(r"[\d\s.,()+*/^-]*", expression, re.ASCII):
         raise ValueError("not arithmetic")
-    return value
+    # As strings, numbers reach `Fraction` unrounded.
+    source = _NUMBER.sub(lambda number: f"('{number[0].replace(',', '')}')", " ".join(expression.split()))
+    try:
+        return _evaluate(ast.parse(source.replace("^", "**"), mode="eval").body)
+    except SyntaxError as error:
+        raise ValueError("not arithmetic") from error
 
 
-def _chain(tokens: deque[str], level: int) -> Fraction:
-    """Operands that the operators of one level join, from the left."""
-    if level == len(_LEVELS):
-        return _power(tokens)
-    value = _chain(tokens, level + 1)
-    while tokens[0] in _LEVELS[level]:
-        value = _bounded(_LEVELS[level][tokens.popleft()](value, _chain(tokens, level + 1)))
-    return value
-
-
-def _power(tokens: deque[str]) -> Fraction:
-    token = tokens.popleft()
-    if token in ("-", "+"):
-        return _power(tokens) * (-1 if token == "-" else 1)
-    if token == "(":
-        value = _chain(tokens, 0)
-        if tokens.popleft() != ")":
+def _evaluate(node: ast.expr) -> Fraction:
+    match node:
+        case ast.Constant(str(number)):
+            value = Fraction(number)
+        case ast.UnaryOp(sign, operand):
+            value = _OPERATORS[type(sign)](_evaluate(operand))
+        case ast.BinOp(left, operation, right) if type(operation) in _OPERATORS:
+            first, second = _evaluate(left), _evaluate(right)
+            if isinstance(operation, ast.Pow) and (second.denominator != 1 or abs(second) > MOST_BITS):
+                raise ValueError("the power is too large, or not whole")
+            value = _OPERATORS[type(operation)](first, second)
+        case _:
             raise ValueError("not arithmetic")
-    elif token.isascii() and token[-1:].isdigit():
-        value = _bounded(Fraction(token.replace(",", "")))
-    else:
-        raise ValueError("not arithmetic")
-    if tokens[0] not in ("^", "**"):
-        return value
-    tokens.popleft()
-    exponent = _power(tokens)
-    if exponent.denominator != 1 or abs(exponent) > MOST_BITS:
-        raise ValueError("the power is too large, or not whole")
-    return _bounded(value**exponent.numerator)
-
-
-def _bounded(value: Fraction) -> Fraction:
     if max(value.numerator.bit_length(), value.denominator.bit_length()) > MOST_BITS:
         raise ValueError("too large")
     return value

@@ -13,7 +13,7 @@ from torch import Tensor
 from megatron_ernie.errors import UserError
 from megatron_ernie.rl.cluster_replica import Packed, Replica
 from megatron_ernie.rl.cluster_workers import MOMENT, explain
-from megatron_ernie.rl.pools import Lost, Sample, Turn
+from megatron_ernie.rl.pools import Sample, Turn
 from megatron_ernie.rl.sampler import Blueprint
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class Member:
     """The controller's end of a `Replica`. One question to it is always open: at first, whether it has started."""
 
     def __init__(self, actor: Any, opening: ray.ObjectRef) -> None:
-        self.actor, self.ready, self.keys = actor, False, set[int]()
+        self.actor, self.ready, self.turns = actor, False, dict[int, Turn]()
         self.asked, self.asked_at = [opening], time.monotonic()
         """The question, after the orders that went before it."""
         self.orders: list[ray.ObjectRef] = []
@@ -36,7 +36,8 @@ class Member:
         """The answer, which has come. It raises if an order failed, so nothing is sampled with weights left over."""
         samples = ray.get(self.asked)[-1] or {}
         self.asked, self.asked_at, self.orders = [*self.orders, self.actor.collect.remote()], time.monotonic(), []
-        self.keys -= samples.keys()
+        for key in samples:
+            del self.turns[key]
         return samples
 
 
@@ -53,7 +54,7 @@ class ClusterSamplers:
         self.members: list[Member] = []
         self.weights: ray.ObjectRef | None = None
         self.waiting: dict[int, Turn] = {}
-        """For the first replica to start."""
+        """Those that no replica has."""
         self.losses, self.last_loss, self.resized = 0, "", 0.0
         self.none_since: float | None = None
         """Since when turns have had no replica to go to."""
@@ -68,15 +69,15 @@ class ClusterSamplers:
         self.waiting |= turns
         shares = {member: dict[int, Turn]() for member in self._ready()}
         for key in list(self.waiting) if shares else ():
-            member = min(shares, key=lambda member: len(member.keys))
-            member.keys.add(key)
-            shares[member][key] = self.waiting.pop(key)
+            member = min(shares, key=lambda member: len(member.turns))
+            member.turns[key] = shares[member][key] = self.waiting.pop(key)
         for member, share in shares.items():
             if share:
                 member.orders.append(member.actor.add.remote(share))
 
-    def poll(self) -> dict[int, Sample | Lost]:
-        ended = self._resize()
+    def poll(self) -> dict[int, Sample]:
+        self._resize()
+        ended: dict[int, Sample] = {}
         questions = [member.asked[-1] for member in self.members]
         ray.wait(questions, timeout=2 * MOMENT)
         answered, _ = ray.wait(questions, num_returns=len(questions), timeout=0)
@@ -84,7 +85,7 @@ class ClusterSamplers:
             if member.asked[-1] in answered:
                 ended |= self._hear(member)
             elif member.ready and time.monotonic() - member.asked_at > self.settings.wait_seconds:
-                ended |= self._lose(member, "it did not answer within rl.cluster.wait_seconds")
+                self._lose(member, "it did not answer within rl.cluster.wait_seconds")
         self._check()
         self.submit({})
         return ended
@@ -92,11 +93,12 @@ class ClusterSamplers:
     def _ready(self) -> list[Member]:
         return [member for member in self.members if member.ready]
 
-    def _hear(self, member: Member) -> Mapping[int, Sample | Lost]:
+    def _hear(self, member: Member) -> Mapping[int, Sample]:
         try:
             samples = member.hear()
         except RayError as error:
-            return self._lose(member, explain(error))
+            self._lose(member, explain(error))
+            return {}
         if samples:
             self.losses = 0
         if not member.ready:
@@ -105,27 +107,26 @@ class ClusterSamplers:
             self.say(f"{len(self._ready())} of {self.settings.samplers} samplers run on Ray ({self.device})")
         return samples
 
-    def _lose(self, member: Member, reason: str) -> dict[int, Sample | Lost]:
+    def _lose(self, member: Member, reason: str) -> None:
         ray.kill(member.actor)
         self.members.remove(member)
         self.losses, self.last_loss = self.losses + 1, f" The last was lost because: {reason}."
-        log.warning("A sampler is lost, and its %d turns are sampled again: %s.", len(member.keys), reason)
-        return dict.fromkeys(member.keys, Lost(reason))
+        log.warning("A sampler is lost, and its %d turns are sampled again: %s.", len(member.turns), reason)
+        self.waiting |= member.turns
 
-    def _resize(self) -> dict[int, Sample | Lost]:
-        """To as many as are wanted, but leaving a CPU for rewards. Returns the turns of any that had to go."""
-        lost, settings = dict[int, Sample | Lost](), self.settings
+    def _resize(self) -> None:
+        """To as many as are wanted, but leaving a CPU for rewards."""
+        settings = self.settings
         if self.members and time.monotonic() - self.resized < RESIZE_SECONDS:
-            return lost
+            return
         room = int(ray.cluster_resources().get("CPU", 0) - 1) // settings.sampler_cpus
         self.resized, size = time.monotonic(), max(1, min(settings.samplers, room))
         for member in sorted(self.members, key=lambda member: not member.ready)[size:]:
-            lost |= self._lose(member, "the cluster has shrunk, and rewards need its CPU")
+            self._lose(member, "the cluster has shrunk, and rewards need its CPU")
         while len(self.members) < size:
             actor = self.actors.remote()
             device = "cuda:0" if self.device == "cuda" else "cpu"  # Ray shows an actor only its own GPU.
             self.members.append(Member(actor, actor.open.remote(Path.cwd(), self.blueprint, device)))
-        return lost
 
     def _check(self) -> None:
         settings, now = self.settings, time.monotonic()

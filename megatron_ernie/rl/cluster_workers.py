@@ -10,8 +10,8 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from megatron_ernie.errors import UserError
-from megatron_ernie.rl.pools import Answer, Call, Lost
-from megatron_ernie.rl.processes import Process
+from megatron_ernie.rl.pools import Answer, Call, Failure
+from megatron_ernie.rl.processes import MOST_TRIES, Process
 from megatron_ernie.rl.settings import RLSettings
 
 MOMENT = 0.02
@@ -30,10 +30,11 @@ def explain(error: RayError) -> str:
 @cache
 def _process(folder: Path, seconds: float) -> Process:
     os.chdir(folder)
-    return Process(seconds)
+    lifeline, _held = os.pipe()  # Open for as long as this worker lives.
+    return Process(seconds, lifeline)
 
 
-def _ask(folder: Path, seconds: float, call: Call) -> Answer | Lost:
+def _ask(folder: Path, seconds: float, call: Call) -> Answer:
     """The call runs in a child of Ray's worker, so its time is counted, and a hang is ended, on its own node."""
     return _process(folder, seconds).ask(call)
 
@@ -46,7 +47,7 @@ class ClusterWorkers:
 
     def __init__(self, settings: RLSettings) -> None:
         self.settings, self.folder = settings, Path.cwd()
-        self.task = ray.remote(num_cpus=1, max_retries=3)(_ask)
+        self.task = ray.remote(num_cpus=1, max_retries=MOST_TRIES)(_ask)
         self.calls: dict[int, ray.ObjectRef] = {}
         self.moved = time.monotonic()
         """When a call last ended, or there was none."""
@@ -57,7 +58,7 @@ class ClusterWorkers:
         for key, call in calls.items():
             self.calls[key] = self.task.remote(self.folder, self.settings.timeout_seconds, call)
 
-    def poll(self, needed: Sequence[int]) -> dict[int, Answer | Lost]:
+    def poll(self, needed: Sequence[int]) -> dict[int, Answer]:
         ray.wait([self.calls[key] for key in needed], timeout=MOMENT)
         keys = {result: key for key, result in self.calls.items()}
         ended, _ = ray.wait(list(keys), num_returns=len(keys), timeout=0)
@@ -72,8 +73,8 @@ class ClusterWorkers:
             )
         return {keys[result]: self._take(keys[result]) for result in ended}
 
-    def _take(self, key: int) -> Answer | Lost:
+    def _take(self, key: int) -> Answer:
         try:
             return ray.get(self.calls.pop(key))
         except RayError as error:
-            return Lost(f"its Ray worker was lost: {explain(error)}")
+            return Failure(f"its Ray worker was lost: {explain(error)}")

@@ -45,7 +45,7 @@ class Coach:
             mastered = self.queries.note(group) > self.settings.wpsm.accuracy
             pairs = zip(group.scored, group.advantages(), strict=True)
             shares[number % len(shares)] += [Response(each, gain, mastered and each.correct) for each, gain in pairs]
-        metrics = _measure(groups) | {"failures": self.controller.take_failures()}
+        metrics = _measure(groups)
         metrics["loss/text"] = metrics["entropy"]  # The cross-entropy of the model's own samples.
         metrics["tokens"] = sum(rollout.positions for group in groups for rollout in group.rollouts)
         if self.settings.hints.share:
@@ -54,8 +54,7 @@ class Coach:
 
     def validate(self) -> Metrics:
         groups = self._try(self.valid, self.settings.valid_samples, "Validating")
-        metrics = _measure(groups) | ({"failures": failures} if (failures := _count_failed(groups)) else {})
-        return {f"valid/{name}": value for name, value in metrics.items()}
+        return {f"valid/{name}": value for name, value in _measure(groups).items()}
 
     def measure_pass_rates(self) -> None:
         """Once in a run, if it has hints."""
@@ -70,23 +69,16 @@ class Coach:
     def _try(self, queries: Sequence[Query], samples: int, activity: str) -> list[Group]:
         """In parts of a few steps' size, which bounds the media that are held."""
         groups, size = list[Group](), 4 * max(self.config.train.global_batch, self.settings.max_batch // samples)
-        in_training = self.controller.take_failures()  # Its rollouts go on meanwhile, and count toward the next step.
         for start in range(0, len(queries), size):
             part = [self.queries.trial(each, n, samples) for n, each in enumerate(queries[start : start + size], start)]
             self.controller.start(part)
             self.controller.finish(part)
-            in_training += self.controller.take_failures() - _count_failed(part)
             for rollout in (rollout for group in part for rollout in group.rollouts):
                 rollout.prompt, rollout.experts = rollout.prompt._replace(before=[]), None
             groups += part
             if len(queries) > 4 * size:
                 self.display.working(activity, len(groups) / len(queries))
-        self.controller.failures = in_training
         return groups
-
-
-def _count_failed(groups: Sequence[Group]) -> int:
-    return sum(len(group.rollouts) - len(group.scored) for group in groups)
 
 
 def _measure(groups: Sequence[Group]) -> Metrics:
@@ -101,6 +93,7 @@ def _measure(groups: Sequence[Group]) -> Metrics:
         "accuracy": fmean(rollout.correct for rollout in scored),
         "entropy": -fmean(log_probs),
         "response_tokens": len(log_probs) / len(scored),
+        "failures": sum(len(group.rollouts) for group in groups) - len(scored),
     }
 
 

@@ -6,7 +6,7 @@ from itertools import count
 from typing import NamedTuple
 
 from megatron_ernie.errors import UserError
-from megatron_ernie.rl.pools import Answer, Call, Failure, Lost, Sample, Samplers, Turn, Workers
+from megatron_ernie.rl.pools import Answer, Call, Failure, Sample, Samplers, Turn, Workers
 from megatron_ernie.rl.rewards import function_path
 from megatron_ernie.rl.rollout import Group, Rollout
 from megatron_ernie.rl.settings import RLConfig
@@ -14,14 +14,10 @@ from megatron_ernie.tokenizers.text import TextTokenizer
 
 log = logging.getLogger(__name__)
 
-MOST_TRIES = 3
-"""A call that has been lost this often is taken to be what ends its workers."""
-
 
 class Asked(NamedTuple):
     rollout: Rollout
     call: Call
-    tries: int = 1
 
 
 class Controller:
@@ -34,7 +30,7 @@ class Controller:
         self.replying: dict[int, Asked] = {}
         self.scoring: dict[int, Asked] = {}
         self.failures = 0
-        """Since `take_failures`."""
+        """Since the last `finish`."""
 
     def start(self, groups: Iterable[Group]) -> None:
         self._sample(rollout for group in groups for rollout in group.rollouts)
@@ -56,10 +52,7 @@ class Controller:
                 self.advance()
         while needed := [key for key, asked in self.scoring.items() if asked.rollout in rollouts]:
             self._hear(needed)
-
-    def take_failures(self) -> int:
-        failures, self.failures = self.failures, 0
-        return failures
+        self.failures = 0
 
     def _sample(self, rollouts: Iterable[Rollout]) -> None:
         turns: dict[int, Turn] = {}
@@ -68,37 +61,30 @@ class Controller:
             turns[key] = rollout.next_turn(self.settings.max_tokens)
         self.samplers.submit(turns)
 
-    def _sampled(self, rollout: Rollout, sample: Sample | Lost) -> None:
-        if isinstance(sample, Lost):
-            self._sample([rollout])
-            return
+    def _sampled(self, rollout: Rollout, sample: Sample) -> None:
         rollout.add_sample(sample)
         may_go_on = rollout.turns < self.settings.turns and len(rollout.own) < self.settings.max_tokens
         if self.environment and sample.calls and may_go_on:
             turn = rollout.text if rollout.turns == 1 else sample.text  # The first begins with the hint.
-            self._ask(Asked(rollout, Call(self.environment, turn, rollout.query.record)))
+            self._ask(self.replying, rollout, Call(self.environment, turn, rollout.query.record))
         else:
             self._score(rollout)
 
     def _score(self, rollout: Rollout) -> None:
         rollout.written = True
-        self._ask(Asked(rollout, Call(self.reward, rollout.text, rollout.query.record)))
+        self._ask(self.scoring, rollout, Call(self.reward, rollout.text, rollout.query.record))
 
-    def _ask(self, asked: Asked) -> None:
-        (self.scoring if asked.rollout.written else self.replying)[key := next(self.keys)] = asked
-        self.workers.submit({key: asked.call})
+    def _ask(self, open_calls: dict[int, Asked], rollout: Rollout, call: Call) -> None:
+        open_calls[key := next(self.keys)] = Asked(rollout, call)
+        self.workers.submit({key: call})
 
     def _hear(self, needed: Sequence[int]) -> None:
         for key, answer in self.workers.poll(needed).items() if needed else ():
-            asked = self.scoring.pop(key, None) or self.replying.pop(key)
-            if isinstance(answer, Lost) and asked.tries < MOST_TRIES:
-                self._ask(asked._replace(tries=asked.tries + 1))
-            else:
-                self._answered(asked, answer)
+            self._answered(self.scoring.pop(key, None) or self.replying.pop(key), answer)
 
-    def _answered(self, asked: Asked, answer: Answer | Lost) -> None:
+    def _answered(self, asked: Asked, answer: Answer) -> None:
         rollout = asked.rollout
-        if isinstance(answer, Failure | Lost):
+        if isinstance(answer, Failure):
             self._fail(asked, answer.reason)
         elif isinstance(answer, str) == rollout.written:
             self._fail(asked, f"it returned {answer!r:.80}, not {'a number' if rollout.written else 'text'}")

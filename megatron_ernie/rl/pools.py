@@ -1,7 +1,7 @@
 """All that the controller knows of its workers: two pools, and what goes in and out of them. No torch here.
 
-A pool may gain and lose members at any time. It reports the work that went with a member as `Lost`, and the controller
-submits that again. The controller numbers all work, and calls a pool from one thread.
+A pool that loses a member does that member's work again by itself. The controller numbers all work, and calls a pool
+from one thread.
 """
 
 from collections.abc import Mapping, Sequence
@@ -44,12 +44,8 @@ class Call(NamedTuple):
 
 
 class Failure(NamedTuple):
-    """A call raised, ran out of time, or returned the wrong kind of value."""
+    """A call raised, ran out of time, kept ending its process, or returned the wrong kind of value."""
 
-    reason: str
-
-
-class Lost(NamedTuple):
     reason: str
 
 
@@ -65,7 +61,7 @@ class Samplers(Protocol):
     def submit(self, turns: Mapping[int, Turn]) -> None:
         """Turns start in the order of submission, with the weights of the last `load` or newer ones."""
 
-    def poll(self) -> dict[int, Sample | Lost]:
+    def poll(self) -> dict[int, Sample]:
         """Let the replicas work for a moment, and return the turns that have ended since the last poll."""
 
 
@@ -75,5 +71,5 @@ class Workers(Protocol):
     def submit(self, calls: Mapping[int, Call]) -> None:
         """Start these. Each is ended as a `Failure` once it has run for `rl.timeout_seconds`."""
 
-    def poll(self, needed: Sequence[int]) -> dict[int, Answer | Lost]:
+    def poll(self, needed: Sequence[int]) -> dict[int, Answer]:
         """Wait a moment, or longer, for the calls that are `needed` now. Returns any that have ended, each once."""

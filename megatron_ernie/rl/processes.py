@@ -13,50 +13,56 @@ from queue import SimpleQueue
 
 from megatron_ernie.errors import UserError
 from megatron_ernie.rl import worker
-from megatron_ernie.rl.pools import Answer, Call, Failure, Lost
+from megatron_ernie.rl.pools import Answer, Call, Failure
 from megatron_ernie.rl.rewards import BUILT_IN, function_path
 from megatron_ernie.rl.settings import RLSettings
 
+MOST_TRIES = 3
+"""A call whose process has ended this often is taken to be what ends it."""
+
 
 class Process:
-    """Makes one call at a time, in a process that is killed if the call hangs, and started again for the next."""
+    """Makes one call at a time, in a process that is killed if the call hangs, and started again for the next.
 
-    def __init__(self, seconds: float) -> None:
-        self.seconds, self.closed = seconds, False
+    It ends, with all that it has started, once the pipe whose reading end is `lifeline` has no writer left.
+    """
+
+    def __init__(self, seconds: float, lifeline: int) -> None:
+        self.seconds, self.lifeline = seconds, lifeline
         self.child: subprocess.Popen[bytes] | None = None
 
-    def ask(self, call: Call) -> Answer | Lost:
-        child = self.child = self.child or self._start()
-        assert child.stdin
-        assert child.stdout
-        with suppress(BrokenPipeError):  # The empty line below reports it.
-            child.stdin.write(f"{json.dumps(call)}\n".encode())
-            child.stdin.flush()
-        answered = not self.closed and select.select([child.stdout], [], [], self.seconds)[0]
-        if answered and (line := child.stdout.readline()):
-            return Failure(*value) if isinstance(value := json.loads(line), list) else value
-        self.stop()
-        if answered:
-            return Lost(f"its process ended with status {child.returncode}")
-        return Failure(f"it did not return within rl.timeout_seconds={self.seconds:g}")
-
-    def kill(self) -> None:
-        """With all that it has started. Any thread may call this."""
-        if child := self.child:
-            with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
+    def ask(self, call: Call) -> Answer:
+        """Slurm's signals reach this process too, so a call that loses it is made again."""
+        for _ in range(MOST_TRIES):
+            child = self.child = self.child or self._start()
+            assert child.stdin
+            assert child.stdout
+            with suppress(BrokenPipeError):  # The empty line below reports it.
+                child.stdin.write(f"{json.dumps(call)}\n".encode())
+                child.stdin.flush()
+            answered = select.select([child.stdout], [], [], self.seconds)[0]
+            if answered and (line := child.stdout.readline()):
+                return Failure(*value) if isinstance(value := json.loads(line), list) else value
+            self.stop()
+            if not answered:
+                return Failure(f"it did not return within rl.timeout_seconds={self.seconds:g}")
+        return Failure(f"its process ended with status {child.returncode}")
 
     def stop(self) -> None:
-        self.kill()
         child, self.child = self.child, None
         if child:
-            with suppress(BrokenPipeError), child:  # Closes the pipes, and waits.
-                pass
+            with suppress(ProcessLookupError, BrokenPipeError), child:  # Closes the pipes, and waits.
+                os.killpg(child.pid, signal.SIGKILL)
 
     def _start(self) -> subprocess.Popen[bytes]:
-        command, pipe = [sys.executable, "-m", worker.__name__, str(self.seconds)], subprocess.PIPE
-        environment = os.environ | {"OMP_NUM_THREADS": "1"}
-        return subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, start_new_session=True)
+        return subprocess.Popen(
+            [sys.executable, "-m", worker.__name__, str(self.lifeline)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"OMP_NUM_THREADS": "1"},
+            pass_fds=[self.lifeline],
+            start_new_session=True,  # Out of the reach of Ctrl-C, and in a group that can be killed as one.
+        )
 
 
 class LocalWorkers:
@@ -66,36 +72,36 @@ class LocalWorkers:
     """
 
     def __init__(self, count: int, seconds: float) -> None:
-        self.processes, self.idle = [Process(seconds) for _ in range(count)], SimpleQueue[Process]()
+        self.lifeline, self.held = os.pipe()
+        self.processes, self.idle = [Process(seconds, self.lifeline) for _ in range(count)], SimpleQueue[Process]()
         for process in self.processes:
             self.idle.put(process)
         self.threads = ThreadPoolExecutor(count)
-        self.calls: dict[int, Future[Answer | Lost] | Call] = {}
+        self.calls: dict[int, Future[Answer] | Call] = {}
 
     def submit(self, calls: Mapping[int, Call]) -> None:
         for key, call in calls.items():
             self.calls[key] = call if call.function in BUILT_IN else self.threads.submit(self._ask, call)
 
-    def poll(self, needed: Sequence[int]) -> dict[int, Answer | Lost]:
+    def poll(self, needed: Sequence[int]) -> dict[int, Answer]:
         """Up to the first that goes wrong, so that the controller need not sit out every other timeout."""
-        ended: dict[int, Answer | Lost] = {}
+        ended: dict[int, Answer] = {}
         for key in needed:
             call = self.calls.pop(key)
             ended[key] = call.result() if isinstance(call, Future) else worker.answer(call)
-            if isinstance(ended[key], Failure | Lost):
+            if isinstance(ended[key], Failure):
                 break
         return ended
 
     def close(self) -> None:
         self.threads.shutdown(wait=False, cancel_futures=True)
-        for process in self.processes:
-            process.closed = True
-            process.kill()
+        os.close(self.held)
         self.threads.shutdown()
         for process in self.processes:
             process.stop()
+        os.close(self.lifeline)
 
-    def _ask(self, call: Call) -> Answer | Lost:
+    def _ask(self, call: Call) -> Answer:
         process = self.idle.get()
         try:
             return process.ask(call)
@@ -109,5 +115,5 @@ def check_functions(settings: RLSettings) -> None:
         for key, value in {"rl.reward": settings.reward, "rl.environment": settings.environment}.items():
             if value is not None:
                 workers.submit({0: Call(function_path(key, value), "", {})})
-                if isinstance(answer := workers.poll([0])[0], Failure | Lost):
+                if isinstance(answer := workers.poll([0])[0], Failure):
                     raise UserError(f"{key}={value} cannot be loaded: {answer.reason}. Mend it, or name another.")

@@ -21,7 +21,7 @@ from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.settings import ParallelSettings
 from megatron_ernie.parallel.sharding import Placement
 from megatron_ernie.parallel.world import World
-from megatron_ernie.rl.pools import Lost, Sample, Turn
+from megatron_ernie.rl.pools import Sample, Turn
 from megatron_ernie.rl.settings import RLConfig, RLSettings
 from megatron_ernie.sequence.document import Heard, Piece, Seen
 from megatron_ernie.training.folder import RunFolder
@@ -117,7 +117,7 @@ class LocalSamplers:
         for key, turn in turns.items():
             min(self.replicas, key=lambda replica: len(replica.keys)).add(key, turn)
 
-    def poll(self) -> dict[int, Sample | Lost]:
+    def poll(self) -> dict[int, Sample]:
         ended = self._on_each(lambda replica: replica.step() if replica.keys else {})
         return {key: sample for part in ended for key, sample in part.items()}
 

@@ -9,6 +9,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, SupportsFloat
@@ -45,18 +46,21 @@ def answer(call: Call) -> Answer:
         return Failure(f"it raised {error!r:.300} at {place.filename}, line {place.lineno}")
 
 
-def serve(seconds: float) -> None:
+def serve(lifeline: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # The watcher is a process, because a function that hangs may hold the interpreter's lock.
+    if not os.fork():
+        os.closerange(0, 3)
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
     # The function gets neither pipe: what it prints goes to stderr.
-    calls, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+    calls, answers = os.fdopen(os.dup(0)), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    for line in calls:
-        # The controller kills a call that hangs. This ends one whose controller was killed itself.
-        signal.alarm(math.ceil(2 * seconds) + 10)
-        result = answer(Call(*json.loads(line)))
-        signal.alarm(0)
-        print(json.dumps(result), file=answers, flush=True)
+    with suppress(BrokenPipeError), os.fdopen(answers, "w") as file:
+        for line in calls:
+            print(json.dumps(answer(Call(*json.loads(line)))), file=file, flush=True)
 
 
 if __name__ == "__main__":
-    serve(float(sys.argv[1]))
+    serve(int(sys.argv[1]))

@@ -23,7 +23,7 @@ def test_it_does_arithmetic(expression, expected):
     "expression",
     [
         "", "1+", "(1", "1)", "1 2", "1/0", "0^-1", "abs(1)", "x", "1e9", "\N{SUPERSCRIPT TWO}", "9^9^9", "2^0.5",
-        "(9^80)^80", "9" * 100, "1+" * 200 + "1", "(" * 200, "-" * 200,
+        "(9^80)^80", "9" * 100, "1+" * 200 + "1", "(" * 200, "-" * 200, "4//2", "2(3)", "...", "1,2",
     ],
 )  # fmt: skip
 def test_anything_else_gets_an_error_for_the_model_to_read(expression):

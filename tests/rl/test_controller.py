@@ -1,7 +1,10 @@
 """The controller and the buffer, over samplers that follow a script."""
 
 import logging
+import subprocess
+import sys
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,10 +16,11 @@ from megatron_ernie.inference.prompt import Reader
 from megatron_ernie.rl.buffer import Buffer
 from megatron_ernie.rl.controller import Controller
 from megatron_ernie.rl.experience import Response, pack
-from megatron_ernie.rl.pools import Lost, Sample
+from megatron_ernie.rl.pools import Call, Sample
 from megatron_ernie.rl.processes import LocalWorkers
 from megatron_ernie.rl.queries import Progress, Queries
 from megatron_ernie.rl.tasks import Tasks
+from megatron_ernie.stopping import SIGNALS
 
 
 class Scripted:
@@ -73,15 +77,24 @@ def test_u_rb_keeps_the_synchronous_order_in_fewer_passes_and_april_does_not(par
     assert not any("0+1=?" in step for step in runs["april"])
 
 
-def test_lost_work_is_submitted_again(parts):
-    run = parts(long_tailed)
-    for pool in (run.samplers, run.workers):
-        pool.poll = lambda *needed, poll=pool.poll: {
-            key: Lost("gone") if key % 3 == 0 and key < 30 else result for key, result in poll(*needed).items()
-        }
-    rollouts = [rollout for group in run.buffer.take() for rollout in group.rollouts]
-    assert [(each.reward, each.turns) for each in rollouts] == [(1, 1)] * 12
-    assert next(run.controller.keys) > 24
+@pytest.mark.parametrize("number", SIGNALS)
+def test_a_call_whose_process_gets_a_signal_is_made_again(parts, capfd, number):
+    workers = parts(long_tailed).workers
+    workers.submit({0: Call("mine.py:signalled_once", "", {"signal": number})})
+    assert workers.poll([0]) == {0: 1}
+    assert Path("signalled").exists()
+    assert not capfd.readouterr().err
+
+
+def test_a_killed_controller_takes_a_hanging_reward_and_its_children_with_it(rl_job):
+    script = (
+        "import os; from megatron_ernie.rl.processes import Call, Process\n"
+        "Process(999, os.pipe()[0]).ask(Call('mine.py:spins', '', {'answer': '3'}))"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE) as controller:
+        assert controller.stderr.readline() == b"spinning\n"
+        controller.kill()
+        assert not controller.communicate(timeout=30)[1]  # Returns once all that share the pipe have ended.
 
 
 def with_tool(before):
@@ -121,7 +134,6 @@ def test_a_reward_that_fails_is_reported_and_scores_nothing(parts, caplog, funct
     with caplog.at_level(logging.WARNING):
         scored = {group.rollouts[0].query.task.answer: len(group.scored) for group in run.buffer.take()}
     assert scored == dict.fromkeys("12456", 2) | {"3": 0}
-    assert run.controller.take_failures() == 2
     assert f"mine.py:{function} failed on tasks.jsonl, line 3, given '3': {reason}" in caplog.text
 
 

@@ -26,7 +26,7 @@ from tests.support.training import TINY
 PRELOAD.extend(["pytest", __name__])
 
 FUNCTIONS = """
-import os, time
+import os, subprocess, sys, time
 
 def parity(response, task):
     print("what a reward prints does no harm")
@@ -41,6 +41,17 @@ def raises(response, task):
 def hangs(response, task):
     time.sleep(1000 * (task["answer"] == "3"))
     return parity(response, task)
+
+def spins(response, task):
+    subprocess.Popen(["sleep", "100"])
+    print("spinning", file=sys.stderr, flush=True)
+    return sum(range(10**10))  # It never lets another thread run.
+
+def signalled_once(response, task):
+    if not os.path.exists("signalled"):
+        open("signalled", "w").close()
+        os.killpg(0, task["signal"])
+    return 1
 
 def exits(response, task):
     return os._exit(7) if task["answer"] == "3" else 1
