@@ -67,9 +67,9 @@ def mend():
     binary_op, masked_load, patch_tensor = builder.binary_op, builder.create_masked_load, interpreter._patch_lang_tensor
 
     def binary(self, left, right, op):
-        if left.dtype.scalar.name not in NARROW:
-            return binary_op(self, left, right, op)
-        result = op(_values(left), _values(right))
+        is_narrow = left.dtype.scalar.name in NARROW
+        result = op(_values(left), _values(right)) if is_narrow else binary_op(self, left, right, op).data
+        # As shipped, a comparison has the type of its operands, which Triton 3.9 then refuses as a mask.
         return _handle(result, tl.int1 if result.dtype == bool else left.dtype)
 
     def load(self, pointers, mask, other, *args, **kwargs):
