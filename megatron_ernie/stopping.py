@@ -11,6 +11,7 @@ from dataclasses import dataclass
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 ECHO_SECONDS = 1
 """One Ctrl-C can arrive twice within this time: from the terminal, and passed on by a launcher."""
+STARTED = time.monotonic()
 
 
 class Stopped(Exception):
@@ -26,7 +27,10 @@ class StopRequest:
 
     @property
     def reason(self) -> str | None:
-        return self.signal_name or ("the time limit" if time.monotonic() >= self.deadline else None)
+        return self.signal_name or ("train.stop_after_minutes" if time.monotonic() >= self.deadline else None)
+
+    def after(self, step: str) -> Stopped:
+        return Stopped(f"Stopped by {self.reason or 'another rank'} after {step}, which is saved.")
 
     def receive(self, number: int, _frame: object) -> None:
         if self.signal_name is None:
@@ -37,9 +41,12 @@ class StopRequest:
 
 
 @contextmanager
-def catch_stop_signals(deadline: float = math.inf) -> Iterator[StopRequest]:
-    """In this block a signal only makes a request. A Ctrl-C after that ends the process at once."""
-    request = StopRequest(deadline)
+def catch_stop_signals(minutes: float | None = None) -> Iterator[StopRequest]:
+    """In this block a signal only makes a request, as does the process's passing the age of `minutes`.
+
+    A Ctrl-C after such a signal ends the process at once.
+    """
+    request = StopRequest(STARTED + 60 * (minutes or math.inf))
     catchable = SIGNALS if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, request.receive) for number in catchable}
     try:
@@ -47,7 +54,3 @@ def catch_stop_signals(deadline: float = math.inf) -> Iterator[StopRequest]:
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-
-def deadline_in(minutes: float | None) -> float:
-    return math.inf if minutes is None else time.monotonic() + 60 * minutes

@@ -24,6 +24,7 @@ class Position(BaseModel, frozen=True):
     samples: int = 0
     """Sequences taken from the stream of the last step's stage."""
     tokens: int = 0
+    skipped_updates: int = 0
     vision_level: float = 0
     """How far it is in the series of vision tokenizers."""
     running_losses: dict[str, float] = {}

@@ -56,6 +56,12 @@ class Mesh:
         """The sum over all ranks."""
         return self.pp.all_reduce(self.stage.all_reduce(tensor)())()
 
+    def any(self, condition: object) -> bool:
+        """As `World.any`, for use between steps, when a save may have the world to itself."""
+        if self.world.size == 1:
+            return bool(condition)
+        return bool(self.sum(torch.full((), float(bool(condition)), device=self.device)))
+
     def _group(self, name: str, grid: Tensor, *axes: int) -> Group:
         """The ranks that differ from this one only along `axes`; just this one, if it is not in `grid`."""
         grid = grid.movedim(axes, tuple(range(-len(axes), 0))).flatten(-len(axes))

@@ -51,6 +51,9 @@ class World:
                 dist.broadcast_object_list(box)
         return box[0]
 
+    def any(self, condition: object) -> bool:
+        return self.share(any(self.gather(bool(condition))))
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """A block without collectives. If any rank raises a `UserError` in it, all do, so that none waits for ever."""

@@ -122,23 +122,27 @@ class ZeroAdamW:
 
     def update(
         self,
-        step: int,
+        number: Tensor,
         lr: Callable[[str], float],
         *,
         betas: tuple[float, float],
         eps: float,
         weight_decay: float,
         grad_scale: Tensor | None,
+        skip: Tensor,
     ) -> None:
-        """Take update number `step` (from 1), at each weight's `lr` by name, with gradients divided by `grad_scale`."""
+        """Take update `number` (from 1), at each weight's `lr` by name, with gradients divided by `grad_scale`.
+
+        Nothing changes if `skip` is 1. The tensors are fp32 scalars on the device, so the host waits for none.
+        """
         alike: dict[tuple[float, float], list[Piece]] = {}
         for piece in (piece for bucket in self.trained for piece in bucket.pieces):
             alike.setdefault((lr(piece.name), weight_decay * piece.weight.sharding.is_matrix), []).append(piece)
         for (rate, decay), pieces in alike.items():
             masters, grads, exp_avgs, exp_avg_sqs = ([piece.fields[name] for piece in pieces] for name in FIELDS)
-            steps = list(torch.full((len(pieces),), step - 1.0, device=self.mesh.device))
+            steps = list((number - 1).repeat(len(pieces)))
             adamw(
-                masters, grads, exp_avgs, exp_avg_sqs, [], steps, fused=True, grad_scale=grad_scale,
+                masters, grads, exp_avgs, exp_avg_sqs, [], steps, fused=True, grad_scale=grad_scale, found_inf=skip,
                 lr=rate, beta1=betas[0], beta2=betas[1], eps=eps, weight_decay=decay, amsgrad=False, maximize=False,
             )  # fmt: skip
         _publish(self.trained)

@@ -40,9 +40,10 @@ class Learner:
         updates[1:] = [each._replace(batch=self.with_log_probs(each.batch)) for each in updates[1:]]
         lr, results = self.trainer.recipe.lr(step), []
         for number, update in enumerate(updates, 1 + (step - 1) * len(updates)):
-            results.append(self.accumulate(update))
-            self.trainer.update(number, lr, results[-1]["grad_norm"])
-        usage = {name: value.item() for name, value in self.trainer.routers.rebalance(0, WHOLE).items()}
+            result = self.accumulate(update)
+            skipped = self.trainer.update(number, lr, result["grad_norm"], result["loss"])
+            results.append(result | {"skipped": skipped})
+        usage = {name: value.item() for name, value in self.trainer.routers.rebalance(0, WHOLE, skipped).items()}
         means = {name: fmean(result[name].item() for result in results) for name in results[0]}
         visible = [each.batch.intervals[..., 1] - each.batch.intervals[..., 0] for each in updates]
         sizes = {"trained_tokens": sum(int(each.batch.real.sum()) for each in updates)}
@@ -54,7 +55,7 @@ class Learner:
         loss = PolicyLoss(self.settings, self.mesh, responses)
         scales = {"loss": torch.full((), 1 / responses, device=self.mesh.device)}
         sums, grad_norm = self.trainer.descend(self._micro_batches(update.batch), WHOLE, scales, loss)
-        totals = dict(zip(loss.terms, self.mesh.sum(sums), strict=True))
+        totals = dict(zip(loss.terms, sums, strict=True))
         measures = {name: totals[name] / tokens for name in PER_TOKEN}
         offloaded = self.mesh.sum(sums.new_full((), self.trainer.keeper.moved_gib))
         return {"loss": totals["loss"] / responses, "grad_norm": grad_norm, "offloaded_gib": offloaded, **measures}

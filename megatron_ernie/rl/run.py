@@ -4,7 +4,6 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
-from megatron_ernie.parallel.world import join_world
 from megatron_ernie.rl.cluster import check_cluster, open_cluster
 from megatron_ernie.rl.coach import Coach
 from megatron_ernie.rl.experience import Response
@@ -15,7 +14,7 @@ from megatron_ernie.rl.processes import LocalWorkers, check_functions
 from megatron_ernie.rl.sampler import Blueprint, LocalSamplers, check_devices
 from megatron_ernie.rl.settings import RLConfig
 from megatron_ernie.rl.tasks import Tasks
-from megatron_ernie.training.progress import Display
+from megatron_ernie.training.command import training_command
 from megatron_ernie.training.run import Run, run_to_end
 from megatron_ernie.training.trainer import Metrics
 
@@ -25,7 +24,7 @@ Shares = tuple[list[list[Response]], Metrics]
 
 def train(config: RLConfig) -> None:
     """Start the run that `config` describes, or take it up again, and train it to its end."""
-    with join_world(config.run.timeout_minutes) as world, Display(silent=not world.leads) as display:
+    with training_command(config.run) as (world, display):
         with world.together():
             tasks = Tasks(config.data)
             if world.leads:

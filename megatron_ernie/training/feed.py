@@ -2,14 +2,20 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing
 from itertools import islice
 
+from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.sequence.batch import Batch
 
 Order = tuple[Callable[[list[int]], Batch], range]
 """What makes a batch of sample numbers, and the numbers of a global batch."""
+
+
+class Unfed(Exception):
+    """Raised on all ranks when some could not load their batch. On those, its cause says why."""
 
 
 def deal_samples(samples: range, ranks: int, rank: int) -> list[int]:
@@ -20,21 +26,31 @@ def deal_samples(samples: range, ranks: int, rank: int) -> list[int]:
 
 def feed(orders: Iterable[Order], mesh: Mesh, ahead: int = 1) -> Generator[Batch, None, None]:
     """This rank's batch for each order. One rank of each replica loads, `ahead` batches at once, and shares."""
-    if mesh.replica.index > 0:
-        for _ in orders:
-            batch = Batch.from_tensors(mesh.replica.broadcast(None, mesh.device))
-            if mesh.pp.index > 0:
-                batch = batch.without_inputs()
+    with closing(_loads(orders, mesh, ahead)) as loads:
+        for load in loads:
+            failure = load.exception() if load else None
+            if mesh.any(mistake := failure if isinstance(failure, UserError) else None):
+                raise Unfed from mistake
+            if load is None:
+                batch = Batch.from_tensors(mesh.replica.broadcast(None, mesh.device))
+                yield batch.without_inputs() if mesh.pp.index > 0 else batch
+                continue
+            batch = load.result().to(mesh.device)
+            if mesh.replica.size > 1:
+                tensors = {name: each.to(mesh.device) for name, each in batch.tensors().items()}
+                mesh.replica.broadcast(tensors, mesh.device)
             yield batch
+
+
+def _loads(orders: Iterable[Order], mesh: Mesh, ahead: int) -> Generator[Future[Batch] | None, None, None]:
+    """Each has ended. A rank that does not load gets None."""
+    if mesh.replica.index > 0:
+        yield from (None for _ in orders)
         return
     with ThreadPoolExecutor(ahead) as loader:
         loads = (loader.submit(make, deal_samples(samples, mesh.dp.size, mesh.dp.index)) for make, samples in orders)
         loading = deque(islice(loads, ahead))
         while loading:
-            batch = loading.popleft().result().to(mesh.device)
+            wait([loading[0]])
             loading.extend(islice(loads, 1))
-            if mesh.replica.size > 1:
-                mesh.replica.broadcast(
-                    {name: each.to(mesh.device) for name, each in batch.tensors().items()}, mesh.device
-                )
-            yield batch
+            yield loading.popleft()

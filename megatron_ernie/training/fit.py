@@ -26,6 +26,7 @@ from torch import Tensor, nn
 from megatron_ernie.data.draws import draw
 from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.world import World
+from megatron_ernie.stopping import catch_stop_signals
 from megatron_ernie.tokenizers.fit_settings import MAY_CHANGE, FitSettings
 from megatron_ernie.training.folder import hold
 from megatron_ernie.training.job import Item, Job, Step
@@ -34,6 +35,7 @@ from megatron_ernie.training.pool import Data, Pool
 from megatron_ernie.training.records import json_lines
 from megatron_ernie.training.schedule import rate_factor
 from megatron_ernie.training.settings import ScheduleSettings
+from megatron_ernie.training.skips import Skips
 
 __all__ = ["Item", "Job", "Measure", "Step", "evaluate", "fit"]
 
@@ -83,21 +85,27 @@ def fit(
             job.display.say(f"{phase}: {done:,} of {settings.steps:,} steps are saved in {folder}")
         size, numbers = settings.global_batch, range(done + 1, settings.steps + 1)
         batches = [(number, range((number - 1) * size, number * size)) for number in numbers]
-        began = time.perf_counter()
+        stop = resources.enter_context(catch_stop_signals(job.limits.stop_after_minutes if numbers else None))
+        skips, began = Skips(job.limits.max_skipped, f"Delete {job.folder}, and try a lower lr."), time.perf_counter()
         for step in resources.enter_context(closing(_steps(job, draw(job.seed, phase), train, batches))):
-            metrics = _descend(step, losses, learners, settings)
+            metrics = _descend(step, losses, learners, settings, skips)
             metrics["items_per_s"] = size / (time.perf_counter() - began)
-            last = step.number == settings.steps
+            done, last = step.number, step.number == settings.steps
             if validation and (last or step.number % settings.valid_every == 0):
                 network.eval()
                 metrics |= {f"valid/{name}": value for name, value in evaluate(job, settings, *validation).items()}
+            stopping = world.any(stop.reason)
             with world.together():
                 for record in records:
                     record(metrics)
-                if world.leads and (last or step.number % settings.checkpoint_every == 0):
-                    checkpoint.save(step.number)
+                if world.leads and (last or stopping or done % settings.checkpoint_every == 0):
+                    checkpoint.save(done)
             job.display.fitting(phase, metrics, settings.steps)
+            if stopping:
+                break
             began = time.perf_counter()
+    if world.any(stop.reason):
+        raise stop.after(f"step {done} of {folder}")
     network.eval().zero_grad()
 
 
@@ -120,9 +128,6 @@ def _explained(job: Job) -> Iterator[None]:
             f"the GPU of rank {job.world.rank} ran out of memory for the training in {job.folder}. "
             "Lower its global_batch, or use more ranks."
         ) from error
-    except KeyboardInterrupt:
-        job.display.say("Interrupted. The same command goes on from the last checkpoint, if there is one.")
-        raise
 
 
 def _facts(job: Job, settings: FitSettings, train: Pool[Any], others: Mapping[str, str]) -> dict[str, Any]:
@@ -148,28 +153,31 @@ def _steps(
             yield Step(job, key, number, samples, data)
 
 
-def _descend(step: Step[Data], losses: Measure[Data], learners: dict[str, Learner], settings: FitSettings) -> Metrics:
+def _descend(
+    step: Step[Data], losses: Measure[Data], learners: dict[str, Learner], settings: FitSettings, skips: Skips
+) -> Metrics:
     job = step.job
-    for learner in learners.values():
-        learner.network.train()
+    # A forward pass may move them, as it does a codebook.
+    buffers = [(each, each.clone()) for learner in learners.values() for each in learner.network.train().buffers()]
     with torch.autocast(job.device.type, torch.bfloat16, enabled=job.precision != "fp32"):
         shares = {name: total * (step.weight / step.count) for name, total in _sums(losses, step).items()}
     active = [name for name in learners if name == "loss" or name in shares]
     for name in active:
         learners[name].backward(shares[name], keep_graph=name != active[-1])
+    norms = {"grad_norm" if name == "loss" else f"{name}/grad_norm": learners[name].reduce() for name in active}
+    metrics = _sum_over_ranks(shares | {name: norm * job.world.leads for name, norm in norms.items()}, job.world)
+    skipped = not math.isfinite(sum(metrics[name] for name in (*active, *norms)))
+    skips.count(step.number, metrics | {"skipped": skipped})
+    if skipped:
+        for buffer, before in buffers:
+            buffer.copy_(before)
+        return {"step": step.number, "skipped": 1}
     schedule = ScheduleSettings(
         warmup_steps=settings.warmup_steps, decay_fraction=settings.decay_fraction, final_lr_fraction=FINAL_LR_FRACTION
     )
     factor = rate_factor(schedule, step.number, settings.steps)
     for name in active:
-        shares["grad_norm" if name == "loss" else f"{name}/grad_norm"] = learners[name].update(factor) * job.world.leads
-    metrics = _sum_over_ranks(shares, job.world)
-    for name in (*active, *(name for name in metrics if name.endswith("grad_norm"))):
-        if not math.isfinite(metrics[name]):
-            raise UserError(
-                f"the training in {job.folder} diverged at step {step.number}: {name} is {metrics[name]}. "
-                "That step is not saved. Delete that folder, and try a lower lr."
-            )
+        learners[name].update(factor)
     return {"step": step.number, **metrics, "lr": settings.lr * factor}
 
 

@@ -25,6 +25,7 @@ VERSION = 1
 MAY_CHANGE = (
     *("run.dir", "run.device", "parallel.", "checkpoint.", "logging.", "data.train", "data.valid", "data.cache_"),
     *("train.steps", "train.tokens", "train.stop_at", "train.micro_batch", "train.valid_", "stages", "refiner."),
+    *("train.stop_after_minutes", "train.max_skipped", "train.skip_steps"),
     *("memory.recompute", "memory.offload", "memory.budget_gib", "memory.expert_rows", "memory.loss_rows"),
     *("memory.expandable_segments", "services.", "serve."),
     *("rl.valid_", "rl.samplers", "rl.max_batch", "rl.cache_", "rl.workers", "rl.timeout_", "rl.max_failures"),
@@ -40,6 +41,7 @@ class Record(BaseModel, frozen=True):
     version: int
     settings: dict[str, Any] = {}
     stages: list[dict[str, Any]] = []
+    skip_steps: tuple[tuple[int, int], ...] = ()
     data: str | None = None
     has_saved: bool = False
 
@@ -111,8 +113,10 @@ class RunFolder:
 
     def begin(self, config: Config, data_fingerprint: str) -> None:
         """Record the config with which the run now starts or goes on. Where this launch stops is not part of it."""
-        self._write(self._read().model_copy(update={"data": data_fingerprint, "stages": _stages(config)}))
-        lasting = config.model_copy(update={"train": config.train.model_copy(update={"stop_at": None})})
+        plan = {"data": data_fingerprint, "stages": _stages(config), "skip_steps": config.train.skip_steps}
+        self._write(self._read().model_copy(update=plan))
+        train = config.train.model_copy(update={"stop_at": None, "stop_after_minutes": None})
+        lasting = config.model_copy(update={"train": train})
         with self.writing():
             write_atomically(self.config, config_text(lasting))
 
@@ -136,6 +140,10 @@ class RunFolder:
         unused = tuple(f"tokenizers.{kind}." for kind in MEDIA_KINDS if not self.tokenizer(kind).is_dir())
         before = {key: value for key, value in record.settings.items() if not key.startswith(unused)}
         if key := next((key for key, value in before.items() if value != now.get(key)), None):
+            if key == "run.resume_from" and now[key]:
+                raise UserError(
+                    f"{self.path} holds a run already, and run.resume_from forks one. Choose another run.dir."
+                )
             remedy = self._remedy(forkable=not key.startswith(("model.", "tokenizers.", "run.resume_from")))
             raise UserError(f"{self.path} holds a run with {key}={record.settings[key]}, not {now.get(key)}. {remedy}")
         for number, pair in enumerate(zip_longest(record.stages, _stages(config), fillvalue=dict[str, Any]())):
@@ -147,6 +155,12 @@ class RunFolder:
                     f"{self.path} has trained on stages.{number} with the {key} {pair[0].get(key)}, not "
                     f"{pair[1].get(key)}. Only stages that have not begun can change. {self._remedy()}"
                 )
+        then, now_skipped = (_up_to(self.saved_step, each.skip_steps) for each in (record, config.train))
+        if step := min(then ^ now_skipped, default=0):
+            raise UserError(
+                f"train.skip_steps differs at step {step}, which {self.path} has behind it. To take that step again, "
+                "choose another run.dir, and name a checkpoint from before it in run.resume_from."
+            )
         if not self.saved_step and (record.has_saved or step_folders(self.checkpoints)):
             raise UserError(
                 f"the run in {self.path} has no whole checkpoint left to go on from. Put one back into "
@@ -178,6 +192,10 @@ class RunFolder:
             yield
         except OSError as error:
             raise UserError(f"run.dir={self.path} cannot be used as a folder: {error.strerror}.") from error
+
+
+def _up_to(step: int, ranges: tuple[tuple[int, int], ...]) -> set[int]:
+    return {each for first, last in ranges for each in range(first, min(last, step) + 1)}
 
 
 def _stages(config: Sections) -> list[dict[str, Any]]:

@@ -19,6 +19,7 @@ from megatron_ernie.parallel.settings import ParallelSettings
 from megatron_ernie.parallel.world import World
 from megatron_ernie.training.pool import Data, arrays_of
 from megatron_ernie.training.progress import Display
+from megatron_ernie.training.settings import TrainSettings
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Job:
     """Anything but "fp32" trains under bf16 autocast."""
     seed: int = 0
     display: Display = field(default_factory=lambda: Display(silent=True))
+    limits: TrainSettings = field(default_factory=TrainSettings)
+    """For its `stop_after_minutes` and `max_skipped`."""
     advice: str = ""
     """What else a user can do when the folder holds a training with other settings or data."""
 

@@ -54,6 +54,7 @@ class Launch:
         with self.world.together():
             origin.fill_trainer(trainer, self.checkpoint, self.source)
         trainer.balance.running = dict(self.start.running_losses)
+        trainer.skipped += self.start.skipped_updates
         trainer.publish()
         return trainer
 
@@ -115,7 +116,8 @@ class Launch:
         self.checkpoint = self.world.share(checkpoint)
 
     def _provide_tokenizers(self, corpus: Corpus) -> None:
-        job = Job(self.folder.path, self.world, self.device, self.precision, self.config.run.seed, self.display)
+        seed, limits = self.config.run.seed, self.config.train
+        job = Job(self.folder.path, self.world, self.device, self.precision, seed, self.display, limits)
         provision = Provision(self.config, self.folder, corpus, self.source, job)
         with self.world.together():
             corpus.survey(self.display.working)

@@ -43,14 +43,16 @@ class Learner:
         self.gradient.zero_()
         loss.backward(inputs=self.weights, retain_graph=keep_graph)
 
-    def update(self, rate_factor: float) -> Tensor:
-        """Sum the ranks' gradients, clip, and step. Returns the gradient norm."""
+    def reduce(self) -> Tensor:
+        """Sum the ranks' gradients and clip them. Returns the norm before clipping."""
         norm = self.ranks.all_reduce(self.gradient)().norm()
         self.gradient /= (norm / CLIP).clamp(min=1)
+        return norm
+
+    def update(self, rate_factor: float) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = self.lr * rate_factor
         self.optimizer.step()
-        return norm
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors of the network and the optimizer."""

@@ -8,13 +8,12 @@ from typing import Literal
 from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.device import choose_device, choose_precision
-from megatron_ernie.parallel.world import join_world
 from megatron_ernie.sequence.shapes import MediaKind
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
 from megatron_ernie.training import origin, refiner
+from megatron_ernie.training.command import training_command
 from megatron_ernie.training.folder import RunFolder, hold
 from megatron_ernie.training.job import Job
-from megatron_ernie.training.progress import Display
 from megatron_ernie.training.provision import Provision
 from megatron_ernie.training.settings import Sections
 
@@ -59,11 +58,7 @@ def _require_media(provision: Provision, kind: MediaKind, learner: str) -> None:
 @contextmanager
 def _provision(config: Sections, beside_run: bool = False) -> Iterator[Provision]:
     """What trains `beside_run` need not repeat the settings of a run that has a checkpoint."""
-    with (
-        join_world(config.run.timeout_minutes) as world,
-        Display(silent=not world.leads) as display,
-        ExitStack() as resources,
-    ):
+    with training_command(config.run) as (world, display), ExitStack() as resources:
         folder = RunFolder(config.run.dir)
         with world.together():
             source, corpus = origin.find_source(config, folder), Corpus(config.data)
@@ -72,5 +67,5 @@ def _provision(config: Sections, beside_run: bool = False) -> Iterator[Provision
             if world.leads:
                 resources.enter_context(hold(folder.path) if beside_run and folder.saved_step else folder.claim(config))
             corpus.survey(display.working)
-        job = Job(folder.path, world, device, precision, config.run.seed, display)
+        job = Job(folder.path, world, device, precision, config.run.seed, display, config.train)
         yield Provision(config, folder, corpus, source, job)

@@ -42,15 +42,7 @@ class Display:
         self._advance(activity, share, activity, f"{activity}: {share:.0%}")
 
     def step(self, metrics: dict[str, float], last_step: int) -> None:
-        if "reward" in metrics:
-            result = f"reward {metrics['reward']:.3f}  entropy {metrics['entropy']:.3f}"
-        else:
-            result = f"loss {_losses(metrics, 'loss')}"
-        line = (
-            f"step {metrics['step']}/{last_step}  {result}  lr {metrics['lr']:.1e}  "
-            f"{metrics['tokens_per_s']:,.0f} tokens/s"
-        )
-        line += f"  MFU {metrics['mfu']:.1%}" if "mfu" in metrics else ""
+        line = f"step {metrics['step']}/{last_step}  {_outcome(metrics)}"
         if "valid/loss" in metrics:
             self.say(f"{line}  validation loss {_losses(metrics, 'valid/loss')}")
         elif "valid/accuracy" in metrics:
@@ -61,7 +53,8 @@ class Display:
 
     def fitting(self, phase: str, metrics: dict[str, float], last_step: int) -> None:
         """A step of a tokenizer or a refiner."""
-        line = f"{phase}: step {metrics['step']}/{last_step}  loss {metrics['loss']:.4f}  lr {metrics['lr']:.1e}"
+        outcome = "skipped" if "skipped" in metrics else f"loss {metrics['loss']:.4f}  lr {metrics['lr']:.1e}"
+        line = f"{phase}: step {metrics['step']}/{last_step}  {outcome}"
         valid = [f"{name} {value:.4g}" for name, value in metrics.items() if name.startswith("valid/")]
         if valid or metrics["step"] == last_step or self.activity != phase:
             self.say("  ".join([line, *valid]))
@@ -74,6 +67,17 @@ class Display:
         self.bar.update(self.task, completed=share, description=beside_bar)
         if not self.has_bar and time.monotonic() - self.last_line > SECONDS_BETWEEN_LINES:
             self.say(line)
+
+
+def _outcome(metrics: dict[str, float]) -> str:
+    if "skipped" in metrics:
+        return "skipped"
+    if "reward" in metrics:
+        result = f"reward {metrics['reward']:.3f}  entropy {metrics['entropy']:.3f}"
+    else:
+        result = f"loss {_losses(metrics, 'loss')}"
+    mfu = f"  MFU {metrics['mfu']:.1%}" if "mfu" in metrics else ""
+    return f"{result}  lr {metrics['lr']:.1e}  {metrics['tokens_per_s']:,.0f} tokens/s{mfu}"
 
 
 def _losses(metrics: dict[str, float], key: str) -> str:

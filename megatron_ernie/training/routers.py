@@ -23,19 +23,19 @@ class Routers:
         self.use = torch.zeros(shape, dtype=torch.float64, device=mesh.device)
         """A running mean of each expert's tokens, over the steps that could choose all. A cut keeps the most used."""
 
-    def rebalance(self, speed: float, subnet: Subnet) -> dict[str, Tensor]:
-        """Move the biases, and measure how evenly this step used the experts that it could."""
+    def rebalance(self, speed: float, subnet: Subnet, skipped: Tensor) -> dict[str, Tensor]:
+        """Move the biases unless `skipped` is 1, and measure how evenly this step used the experts that it could."""
         if not len(self.use):
             return {}
-        counts = torch.zeros_like(self.use)
+        counts, taken = torch.zeros_like(self.use), 1 - skipped
         if self.routers:
             own = None if subnet.experts is None else subnet.experts[self.numbers]
-            counts[self.numbers] = rebalance(self.routers, self.mesh.stage, self.moving * speed, own).double()
+            counts[self.numbers] = rebalance(self.routers, self.mesh.stage, self.moving * speed * taken, own).double()
         counts = self.mesh.pp.all_reduce(counts)()
         totals = counts.sum(1, keepdim=True)
         allowed = (totals > 0).expand_as(counts)
         if subnet.experts is None:
-            self.use.lerp_(counts, 1 - USE_DECAY)
+            self.use.lerp_(counts, (1 - USE_DECAY) * taken.double())
         else:
             allowed = allowed & subnet.experts
         loads = counts.amax(1) * allowed.sum(1) / totals[:, 0].clamp(min=1)

@@ -1,6 +1,5 @@
 """`ernie train`: the loop around the trainer's step."""
 
-import math
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
@@ -13,25 +12,27 @@ from megatron_ernie.checkpoint.manifest import Position
 from megatron_ernie.checkpoint.saver import Saver
 from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.device import peak_flops
-from megatron_ernie.parallel.world import join_world
-from megatron_ernie.training.feed import Order, feed
+from megatron_ernie.stopping import StopRequest, catch_stop_signals
+from megatron_ernie.training.command import training_command
+from megatron_ernie.training.feed import Order, Unfed, feed
 from megatron_ernie.training.launch import Launch
 from megatron_ernie.training.memory import explain_shortage
 from megatron_ernie.training.profiler import StepProfiler
-from megatron_ernie.training.progress import Display
 from megatron_ernie.training.records import Record, open_records
 from megatron_ernie.training.settings import Config
+from megatron_ernie.training.skips import Skips
 from megatron_ernie.training.trainer import Metrics
 
 L = TypeVar("L", bound=Launch)
 
 SERVED_AHEAD = 4
 """Batches in the making at once where services tokenize. It hides their latency, and keeps several replicas busy."""
+DIVERGED = "Fork an earlier one with run.resume_from, and a lower optimizer.lr or train.skip_steps."
 
 
 def train(config: Config) -> None:
     """Start the run that `config` describes, or take it up again, and train it to its end."""
-    with join_world(config.run.timeout_minutes) as world, Display(silent=not world.leads) as display:
+    with training_command(config.run) as (world, display):
         run_to_end(partial(Launch, config, world, display), Run)
 
 
@@ -50,9 +51,6 @@ def run_to_end(open_launch: Callable[[ExitStack], L], open_run: Callable[[L, Exi
             stage = launch.recipe.stage_at(run.position.step + 1 if run else launch.steps.start)
             job = launch.config, stage, launch.vocab_size, launch.device, launch.precision, world.size
             raise UserError(f"rank {world.rank} {explain_shortage(error, *job)}") from error
-        except KeyboardInterrupt:
-            display.say("Interrupted. The same command goes on from the newest checkpoint, if there is one.")
-            raise
 
 
 class Run:
@@ -68,6 +66,8 @@ class Run:
             config.checkpoint,
             folder.mark_saved,
         )
+        self.saved_step = self.learned_step = self.position.step
+        self.skips = Skips(config.train.max_skipped, DIVERGED)
         self.records: list[Record] = []
         with world.together():
             if world.leads:
@@ -75,29 +75,47 @@ class Run:
                 self.records = open_records(folder, config, resources)
 
     def train(self) -> None:
-        config, display, profiler = self.config, self.launch.display, self._profiler()
-        with self.saver, closing(self._batches()) as batches:
-            for step in self.steps:
-                began = time.perf_counter()
-                with profiler.step(step):
-                    batch, waited = next(batches), time.perf_counter() - began
-                    metrics = self._learn(batch, step)
-                metrics = self._advance(metrics, time.perf_counter() - began, waited)
-                if step % config.train.valid_every == 0 or step == self.recipe.stage_at(step).steps[-1]:
-                    metrics |= self._validate()
-                for record in self.records:
-                    record(metrics)
-                display.step(metrics, self.steps[-1])
-                if step % config.checkpoint.every == 0 or step == self.steps[-1]:
-                    self.saver.save(
-                        self.launch.manifest(self.position, self.trainer.routers.use.tolist()), self._notes()
-                    )
+        display = self.launch.display
+        with catch_stop_signals(self.config.train.stop_after_minutes) as stop:
+            try:
+                self._take_steps(stop)
+            except Unfed as error:
+                with self.launch.world.together():
+                    if error.__cause__:
+                        raise UserError(f"{error.__cause__} No step is lost.") from error
+        if self.launch.world.any(stop.reason):
+            raise stop.after(f"step {self.position.step}")
         display.say(f"Saved step {self.position.step} in {self.launch.folder.checkpoints}")
         if (stage := self.recipe.stage_at(self.steps.stop)).parallel != self.launch.layout:
             display.say(
                 f"stages.{stage.number} has another layout. Start the same command again, on a number of ranks that "
                 f"{stage.parallel.least_ranks} divides."
             )
+
+    def _take_steps(self, stop: StopRequest) -> None:
+        """Until the last, or a request to stop, or a failure of the data. Whichever it is, all steps are then saved."""
+        profiler = self._profiler()
+        with self.saver, closing(self._batches()) as batches:
+            try:
+                for step in self.steps:
+                    with profiler.step(step):
+                        metrics = self._pass_over() if self.config.train.skips(step) else self._step(step, batches)
+                    self._record(metrics)
+                    if self.trainer.mesh.any(stop.reason):
+                        break
+                    # Saving the same weights again and again would push out those from before a divergence.
+                    if step % self.config.checkpoint.every == 0 and self.learned_step > self.saved_step:
+                        self._save()
+            except Unfed:
+                self._save()
+                raise
+            self._save()
+
+    def _save(self) -> None:
+        if self.position.step > self.saved_step:
+            position = self.position.model_copy(update={"skipped_updates": int(self.trainer.skipped)})
+            self.saver.save(self.launch.manifest(position, self.trainer.routers.use.tolist()), self._notes())
+            self.saved_step = position.step
 
     def _batches(self) -> Generator[Any, None, None]:
         is_served = self.config.services.vision or self.config.services.audio
@@ -111,11 +129,12 @@ class Run:
         return {}
 
     def _orders(self) -> Iterator[Order]:
-        position = self.position
+        position = self.launch.start
         for step in self.steps:
             stage, position = self.recipe.stage_at(step), self._after(position)
             samples = range(position.samples - stage.batch_size(step), position.samples)
-            yield partial(self.launch.streams[stage.number].batch, level=position.vision_level), samples
+            if not self.config.train.skips(step):
+                yield partial(self.launch.streams[stage.number].batch, level=position.vision_level), samples
 
     def _after(self, position: Position) -> Position:
         """One step further in the data. A run that is made longer does not go back to an earlier vision tokenizer."""
@@ -125,27 +144,44 @@ class Run:
         level = max(position.vision_level, self.recipe.vision_level(step, len(vision.bits))) if vision else 0
         return position.model_copy(update={"step": step, "samples": samples, "vision_level": float(level)})
 
-    def _advance(self, metrics: Metrics, seconds: float, waited: float) -> Metrics:
-        """Move the position past the step that gave `metrics`, and complete them."""
-        before, tokens, pairs = self.position, int(metrics.pop("tokens")), metrics.pop("pairs")
-        if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-            raise UserError(
-                f"the run diverged at step {before.step + 1}: the loss is {metrics['loss']:.4g} and the gradient norm "
-                f"{metrics['grad_norm']:.4g}. That step is not saved. Try a lower optimizer.lr in another run.dir."
-            )
-        learned = {"tokens": before.tokens + tokens, "running_losses": dict(self.trainer.balance.running)}
-        self.position = self._after(before).model_copy(update=learned)
+    def _step(self, step: int, batches: Iterator[Any]) -> Metrics:
+        began = time.perf_counter()
+        batch, waited = next(batches), time.perf_counter() - began
+        metrics, seconds = self._learn(batch, step), time.perf_counter() - began
+        self.skips.count(step, metrics)
+        self.position = self._after(self.position)
+        if metrics.pop("skipped"):
+            return {"skipped": 1}
+        tokens, pairs = int(metrics.pop("tokens")), metrics.pop("pairs")
+        learned = {"tokens": self.position.tokens + tokens, "running_losses": dict(self.trainer.balance.running)}
+        self.position, self.learned_step = self.position.model_copy(update=learned), step
         if not metrics["offloaded_gib"]:
             del metrics["offloaded_gib"]
         if self.config.model.vision:
             metrics["vision_level"] = self.position.vision_level
-        speed = {"tokens": self.position.tokens, "tokens_per_s": tokens / seconds, "data_wait": waited / seconds}
+        metrics |= {"tokens_per_s": tokens / seconds, "data_wait": waited / seconds}
         if peak := peak_flops(self.launch.device):
-            flops = self.config.model.training_flops(
-                self.launch.vocab_size, metrics.get("trained_tokens", tokens), pairs
-            )
-            speed["mfu"] = flops / seconds / (peak * self.launch.world.size)
-        return {"step": self.position.step, **metrics, **speed}
+            trained = metrics.get("trained_tokens", tokens)
+            flops = self.config.model.training_flops(self.launch.vocab_size, trained, pairs)
+            metrics["mfu"] = flops / seconds / (peak * self.launch.world.size)
+        return metrics
+
+    def _pass_over(self) -> Metrics:
+        self.position = self._after(self.position)
+        self.trainer.skipped += 1
+        return {"skipped": 1}
+
+    def _record(self, metrics: Metrics) -> None:
+        """Validate, if that is due. The step gets its line even if that fails."""
+        step = self.position.step
+        metrics = {"step": step, **metrics, "tokens": self.position.tokens}
+        try:
+            if step % self.config.train.valid_every == 0 or step == self.recipe.stage_at(step).steps[-1]:
+                metrics |= self._validate()
+        finally:
+            for record in self.records:
+                record(metrics)
+        self.launch.display.step(metrics, self.steps[-1])
 
     def _validate(self) -> Metrics:
         stage = self.recipe.stage_at(self.position.step)

@@ -67,6 +67,12 @@ class TrainSettings(Settings):
     """Tokens in all, rounded up to whole steps."""
     stop_at: PositiveInt | None = None
     """Save and exit after this step. The schedule is not changed."""
+    stop_after_minutes: PositiveFloat | None = None
+    """Save and exit after the first step that ends this long after the launch."""
+    skip_steps: tuple[tuple[PositiveInt, PositiveInt], ...] = ()
+    """Steps whose data to pass over without training, as numbers or as [first, last]: `[950, [1200, 1210]]`."""
+    max_skipped: NonNegativeInt = 4
+    """Steps in a row that may be skipped because the loss or the gradient is not finite. One more stops the run."""
     seq_len: PositiveInt = 2048
     """Positions in a packed sequence."""
     global_batch: PositiveInt = 8
@@ -97,8 +103,19 @@ class TrainSettings(Settings):
     def _as_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value or ()
 
+    @field_validator("skip_steps", mode="before")
+    @classmethod
+    def _as_ranges(cls, value: Any) -> Any:
+        entries = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        return [entry if isinstance(entry, list | tuple) else (entry, entry) for entry in entries]
+
+    def skips(self, step: int) -> bool:
+        return any(first <= step <= last for first, last in self.skip_steps)
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if backward := next(([first, last] for first, last in self.skip_steps if first > last), None):
+            raise ValueError(f"{backward} in train.skip_steps ends before it begins. Swap the two.")
         steps = [step for switch in self.vision_switches or () for step in switch]
         if steps != sorted(steps):
             raise ValueError(f"the steps in train.vision_switches must not decrease, and are {steps}.")
@@ -196,6 +213,12 @@ class ElasticSettings(Settings):
     """The share of each layer's experts that such a step keeps, drawn at random."""
     sparsity_chance: Share = 0.2
     """The share of steps whose top-k is drawn from 1 to k - 1."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.model_fields_set and "enabled" not in self.model_fields_set:
+            raise ValueError(f"elastic.{min(self.model_fields_set)} is set, but not elastic.enabled. Set that too.")
+        return self
 
 
 class LoggingSettings(Settings):

@@ -41,25 +41,28 @@ class Trainer:
         self.routers = Routers(self.model, mesh, config.train.freeze)
         self.balance = LossBalance(config.balance)
         self.terms = loss_terms(config.model)
+        self.skipped = torch.zeros((), device=mesh.device)
+        """How many updates were not taken. AdamW does not count them."""
 
     def step(self, batch: Batch, step: int) -> Metrics:
-        """Accumulate gradients over one global batch and take update number `step`."""
+        """Accumulate gradients over one global batch and take that step's update. A skipped one changes nothing."""
         config, stage, lr = self.config, self.recipe.stage_at(step), self.recipe.lr(step)
         subnet = draw_subnet(config.elastic, config.model, config.run.seed, step, self.mesh.device)
         factors, totals = self._factors(stage, self.balance), self._totals(batch)
         sums, grad_norm = self.accumulate(batch.split(stage.micro_batch), subnet, factors, totals)
-        self.update(step, lr, grad_norm)
-        usage = self.routers.rebalance(stage.bias_speed, subnet)
+        skipped = self.update(step, lr, grad_norm, sums.sum())
+        usage = self.routers.rebalance(stage.bias_speed, subnet, skipped)
         offloaded = self.mesh.sum(sums.new_full((), self.keeper.moved_gib))
         others = usage | {"grad_norm": grad_norm, "offloaded_gib": offloaded, "tokens": totals[-2], "pairs": totals[-1]}
-        means, metrics = self._measure(sums, totals, factors, others)
-        self.balance.update({name: means[name] for name in config.model.modalities if name in means})
+        means, metrics = self._measure(sums, totals, factors, others | {"skipped": skipped})
+        if not metrics["skipped"]:
+            self.balance.update({name: means[name] for name in config.model.modalities if name in means})
         return metrics | {"lr": lr}
 
     def accumulate(
         self, micro_batches: list[Batch], subnet: Subnet, factors: dict[str, float], totals: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Leave the step's gradients in the optimizer. Returns this rank's loss sums and the gradient norm.
+        """Leave the step's gradients in the optimizer. Returns the job's loss sums and the gradient norm.
 
         Each token's loss is divided by the whole step's weight, so no way of splitting the batch changes the gradient.
         """
@@ -73,7 +76,8 @@ class Trainer:
         """As `accumulate`, for the sum of any loss's terms times their `scales`."""
         self.model.train()
         self.optimizer.zero_grad()
-        return self.run(micro_batches, subnet, scales, loss), self.optimizer.finish_reducing()
+        sums, grad_norm = self.run(micro_batches, subnet, scales, loss), self.optimizer.finish_reducing()
+        return self.mesh.sum(sums), grad_norm
 
     def evaluate(self, batches: Iterable[Batch], step: int = 1, subnet: Subnet = WHOLE) -> Metrics:
         """With the stage of `step`, and without the loss balance, so that all steps' values compare."""
@@ -81,7 +85,7 @@ class Trainer:
         stage = self.recipe.stage_at(step)
         parts = [(self.run(batch.split(stage.micro_batch), subnet), self._totals(batch)) for batch in batches]
         sums, totals = (torch.stack(part).sum(0) for part in zip(*parts, strict=True))
-        return self._measure(sums, totals, self._factors(stage, LossBalance(self.config.balance)), {})[1]
+        return self._measure(self.mesh.sum(sums), totals, self._factors(stage, LossBalance(self.config.balance)), {})[1]
 
     def initialize(self) -> None:
         self.draw(self.optimizer.boxes("master"))
@@ -138,7 +142,7 @@ class Trainer:
     ) -> tuple[dict[str, float], Metrics]:
         """The mean of each term that had a target, and the metrics. This is a one-rank step's only host sync."""
         count = len(self.terms)
-        values = torch.cat([self.mesh.sum(sums), totals[:count], *(each.double()[None] for each in others.values())])
+        values = torch.cat([sums, totals[:count], *(each.double()[None] for each in others.values())])
         host = values.tolist()
         means = {term: host[n] / host[count + n] for n, term in enumerate(self.terms) if host[count + n]}
         metrics = {"loss": sum((factors[term] * mean for term, mean in means.items() if term in factors), 0.0)}
@@ -148,8 +152,9 @@ class Trainer:
             metrics["loss/mtp"] = fmean(depths)
         return means, metrics | dict(zip(others, host[2 * count :], strict=True))
 
-    def update(self, step: int, lr: float, grad_norm: Tensor) -> None:
-        settings = self.config.optimizer
+    def update(self, number: int, lr: float, grad_norm: Tensor, loss: Tensor) -> Tensor:
+        """Take update `number`, unless the job's `loss` or `grad_norm` is not finite. Returns 1 if it is skipped."""
+        settings, skip = self.config.optimizer, (loss + grad_norm).isfinite().logical_not().float()
         excess = None if settings.clip is None else (grad_norm / settings.clip).clamp(min=1)
 
         def lr_of(name: str) -> float:
@@ -157,9 +162,12 @@ class Trainer:
             return lr if pattern is None else lr * settings.lr_factors[pattern]
 
         self.optimizer.update(
-            step, lr_of, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay, grad_scale=excess
-        )
+            number - self.skipped, lr_of, betas=settings.betas, eps=settings.eps, weight_decay=settings.weight_decay,
+            grad_scale=excess, skip=skip,
+        )  # fmt: skip
+        self.skipped += skip
         self.model.weights_changed()
+        return skip
 
 
 def _or_one(divisors: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ def our_updates(world, config):
     for step in range(1, 6):
         for name, grad in gradients_of(world.rank, step, weights).items():
             weights[name].grad.copy_(grad / world.size)
-        trainer.update(step, 1e-2, trainer.optimizer.finish_reducing())
+        trainer.update(step, 1e-2, trainer.optimizer.finish_reducing(), torch.zeros(()))
     return snapshot(trainer.optimizer.boxes("master"))
 
 

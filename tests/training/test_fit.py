@@ -164,8 +164,8 @@ def test_second_job_and_empty_data_are_refused(tmp_path, files):
 
 def test_divergence_is_an_error_and_is_not_saved(tmp_path, files):
     np.save(files[0][0].path, np.full((2, 4), np.nan))
-    with pytest.raises(UserError, match="diverged at step 1: loss is nan"):
-        train(World(), tmp_path, files, SETTINGS.model_copy(update={"global_batch": 7, "checkpoint_every": 1}))
+    with pytest.raises(UserError, match=r"diverged at step 1\. Step 5 is past train.max_skipped=4: its loss is nan"):
+        train(World(), tmp_path, files, SETTINGS.model_copy(update={"global_batch": 7, "checkpoint_every": 5}))
     assert not (tmp_path / "first/checkpoint.safetensors").exists()
 
 

@@ -203,7 +203,7 @@ def test_a_fork_that_never_saved_keeps_no_metrics_of_its_first_try(job):
 
 def test_a_diverged_step_is_not_saved(job):
     with pytest.raises(UserError, match="diverged at step"):
-        job.train("optimizer.lr=1e30", "checkpoint.every=1", "checkpoint.keep=1")
+        job.train("optimizer.lr=1e30", "checkpoint.every=1", "checkpoint.keep=1", "train.steps=20")
     assert all(tensor.isfinite().all() for tensor in read_checkpoint(Path("run")).values())
     with pytest.raises(UserError, match="is not finite, so step-0000001 is not saved"):
         job.train("run.dir=other", "optimizer.lr=1e40", "train.steps=1")
