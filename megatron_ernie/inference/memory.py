@@ -6,7 +6,7 @@ from megatron_ernie.checkpoint.stored import StoredModel
 from megatron_ernie.errors import UserError
 from megatron_ernie.model.backbone import Backbone
 from megatron_ernie.model.moe import RoutedExperts
-from megatron_ernie.parallel.device import host_memory
+from megatron_ernie.parallel.host import host_memory
 from megatron_ernie.parallel.settings import ParallelSettings
 
 CACHE_SHARE = 0.5

@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from megatron_ernie.memory.meter import OpMode
 from megatron_ernie.memory.room import Room
-from megatron_ernie.parallel.device import host_memory
+from megatron_ernie.parallel.host import host_memory
 
 SLACK = 1 / 16
 """The share of the memory that is left for what no estimate knows, such as pages that are partly used."""

@@ -98,8 +98,3 @@ def describe_kernels(device: torch.device) -> str:
 def peak_flops(device: torch.device) -> float | None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     return next((tflops * 1e12 for part, tflops in PEAK_TFLOPS.items() if part in name), None)
-
-
-def host_memory() -> int:
-    """This rank's share of the bytes that its node has."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))

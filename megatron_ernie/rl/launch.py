@@ -6,7 +6,7 @@ from pathlib import Path
 
 from megatron_ernie.checkpoint.stored import StoredModel, open_model
 from megatron_ernie.data.settings import SourceSettings
-from megatron_ernie.files import write_atomically
+from megatron_ernie.files import write_atomically, writing
 from megatron_ernie.parallel.world import World
 from megatron_ernie.rl import arithmetic
 from megatron_ernie.rl.settings import RLConfig
@@ -27,7 +27,7 @@ def train_first_model(config: RLConfig, tasks: Tasks, world: World, display: Dis
     with world.together():
         needed = not (config.model.init_from or origin.find_checkpoint(config, folder))
         if needed and world.leads:
-            with folder.claim(config), folder.writing():
+            with folder.claim(config), writing(folder.path):
                 _write_synthetic(config, tasks)
     if world.share(needed):
         display.say(f"model.init_from names no model, so SFT comes first, in {folder.path / SFT}")

@@ -28,9 +28,10 @@ from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.world import World
 from megatron_ernie.stopping import catch_stop_signals
 from megatron_ernie.tokenizers.fit_settings import MAY_CHANGE, FitSettings
+from megatron_ernie.training.fit_checkpoints import FitCheckpoints
 from megatron_ernie.training.folder import hold
 from megatron_ernie.training.job import Item, Job, Step
-from megatron_ernie.training.learner import Checkpoint, Learner
+from megatron_ernie.training.learner import Learner
 from megatron_ernie.training.pool import Data, Pool
 from megatron_ernie.training.records import json_lines
 from megatron_ernie.training.schedule import rate_factor
@@ -72,12 +73,14 @@ def fit(
     if discriminator is not None:
         learners["discriminator"] = Learner(discriminator.to(job.device), discriminator_lr or settings.lr, job.ranks)
     decisive = _facts(job, settings, train, facts or {})
-    checkpoint = Checkpoint(folder / "checkpoint.safetensors", learners, decisive, job.advice)
+    checkpoints = FitCheckpoints(folder, learners, decisive, job.advice)
     with _explained(job), ExitStack() as resources:
         with world.together():
             if world.leads:
                 resources.enter_context(hold(folder))
-            done = checkpoint.load()
+                done = checkpoints.recover()
+        with world.together():
+            done = done if world.leads else checkpoints.load()
         world.agree({"the saved step": done}, "Put run.dir on storage that all nodes share.")
         with world.together():
             records = [resources.enter_context(json_lines(folder / "metrics.jsonl", done))] if world.leads else []
@@ -99,7 +102,7 @@ def fit(
                 for record in records:
                     record(metrics)
                 if world.leads and (last or stopping or done % settings.checkpoint_every == 0):
-                    checkpoint.save(done)
+                    checkpoints.save(done)
             job.display.fitting(phase, metrics, settings.steps)
             if stopping:
                 break

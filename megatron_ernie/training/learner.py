@@ -1,20 +1,10 @@
-"""A small network with its optimizer, whole on every rank, and the checkpoint of such networks."""
+"""A small network with its optimizer, whole on every rank."""
 
-import json
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
-
-import safetensors.torch
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from megatron_ernie.errors import UserError
-from megatron_ernie.files import write_atomically
 from megatron_ernie.parallel.group import Group
 
-VERSION = 1
 BETAS, WEIGHT_DECAY, CLIP = (0.9, 0.95), 0.01, 1.0
 
 
@@ -60,46 +50,3 @@ class Learner:
         for name, weight in self.named.items():
             tensors |= {f"optimizer.{name}.{part}": tensor for part, tensor in self.optimizer.state[weight].items()}
         return tensors
-
-
-class Checkpoint:
-    """One safetensors file, replaced whole. JSON in its header holds the step, and the `facts` that decided it."""
-
-    def __init__(self, path: Path, learners: Mapping[str, Learner], facts: Mapping[str, Any], advice: str) -> None:
-        self.path, self.facts, self.advice = path, facts, advice
-        self.tensors = {
-            f"{role}.{name}": tensor for role, learner in learners.items() for name, tensor in learner.state().items()
-        }
-
-    def save(self, step: int) -> None:
-        record = json.dumps({"version": VERSION, "step": step, "facts": self.facts})
-        copies = {name: tensor.cpu().contiguous().clone() for name, tensor in self.tensors.items()}
-        try:
-            write_atomically(self.path, safetensors.torch.save(copies, {"record": record}))
-        except OSError as error:
-            raise UserError(f"{self.path} cannot be written: {error.strerror}. Make room, and run again.") from error
-
-    def load(self) -> int:
-        """Fill the learners, and return the step. Without a file, that is 0."""
-        if not self.path.exists():
-            return 0
-        try:
-            with safe_open(self.path, "pt") as file:
-                record = json.loads((file.metadata() or {})["record"])
-                self._check(record)
-                for name, tensor in self.tensors.items():
-                    tensor.copy_(file.get_tensor(name).view_as(tensor))
-                return int(record["step"])
-        except (SafetensorError, OSError, KeyError, ValueError, RuntimeError) as error:
-            raise UserError(f"{self.path} is damaged ({error}). Delete it to train anew.") from error
-
-    def _check(self, record: dict[str, Any]) -> None:
-        if record["version"] != VERSION:
-            raise UserError(f"{self.path} was written by a newer megatron-ernie. Upgrade to resume it.")
-        for key, before in record["facts"].items():
-            if before != (now := self.facts.get(key)):
-                change = f"other {key}" if " " in key else f"{key}={before}, not {now}"
-                raise UserError(
-                    f"{self.path.parent} holds a training with {change}, and it can be neither changed nor extended. "
-                    f"Go back to that, or delete {self.path.parent.parent} to train anew. {self.advice}".rstrip()
-                )

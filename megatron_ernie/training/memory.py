@@ -11,7 +11,7 @@ from ernie_kernels import backend
 from megatron_ernie.errors import UserError
 from megatron_ernie.memory.keeper import Keeper
 from megatron_ernie.memory.room import GIB, Shortage, format_bytes
-from megatron_ernie.parallel.device import host_memory
+from megatron_ernie.parallel.host import host_memory
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.training.footprint.parts import Parts, Setup
 from megatron_ernie.training.footprint.state import LEAST_BYTES, Weights

@@ -147,12 +147,39 @@ def test_changes_are_refused_by_name_and_nothing_is_lost(tmp_path, files):
     assert metrics(tmp_path) == before
 
 
-def test_damaged_checkpoint_is_named(tmp_path, files):
-    train(World(), tmp_path, files)
-    checkpoint = tmp_path / "first/checkpoint.safetensors"
-    checkpoint.write_bytes(checkpoint.read_bytes()[:-9])
-    with pytest.raises(UserError, match=r"checkpoint.safetensors is damaged"):
+def flip_last_byte(file):
+    content = file.read_bytes()
+    file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+
+
+def test_damaged_checkpoint_is_set_aside_and_the_one_before_is_used(tmp_path, files, caplog):
+    whole = train(World(), tmp_path, files)
+    earlier, newest = sorted((tmp_path / "first").glob("*.checkpoint"))
+    flip_last_byte(newest)
+    assert torch.equal(train(World(), tmp_path, files, fail_at=4), whole)
+    assert f"{newest} is damaged" in caplog.text
+    assert newest.with_name(f"damaged-{newest.name}").exists()
+    for file in (earlier, newest):
+        flip_last_byte(file)
+    with pytest.raises(UserError, match=f"{earlier} fails its checksum"):
         train(World(), tmp_path, files)
+
+
+def test_step_that_is_not_finite_moves_neither_weights_nor_buffers(tmp_path, files):
+    def fitted(name, steps, bad_step):
+        torch.manual_seed(0)
+        network = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+
+        def losses(step):
+            rows = torch.eye(4) * (torch.nan if step.number == bad_step else 1)
+            yield {"loss": network(rows)[0].sum()}
+
+        settings = FitSettings(steps=steps, global_batch=1, warmup_steps=0, decay_fraction=0)
+        fit(Job(tmp_path / name), "first", settings, network, Pool(files, decode), losses)
+        return network.state_dict()
+
+    torch.testing.assert_close(fitted("hit", 3, bad_step=2), fitted("spared", 2, None), rtol=0, atol=0)
+    assert metrics(tmp_path / "hit")[1] == {"step": 2, "skipped": 1}
 
 
 def test_second_job_and_empty_data_are_refused(tmp_path, files):
@@ -166,7 +193,7 @@ def test_divergence_is_an_error_and_is_not_saved(tmp_path, files):
     np.save(files[0][0].path, np.full((2, 4), np.nan))
     with pytest.raises(UserError, match=r"diverged at step 1\. Step 5 is past train.max_skipped=4: its loss is nan"):
         train(World(), tmp_path, files, SETTINGS.model_copy(update={"global_batch": 7, "checkpoint_every": 5}))
-    assert not (tmp_path / "first/checkpoint.safetensors").exists()
+    assert not list(tmp_path.rglob("*.checkpoint"))
 
 
 def fail_to_read_on_rank_one(world, folder, files):

@@ -103,7 +103,7 @@ def test_a_rollback_passes_over_the_named_steps_and_gives_the_others_their_data(
 
 def test_the_past_is_changed_only_in_a_fork(job):
     job.train("train.stop_at=4", "checkpoint.every=2")
-    with pytest.raises(UserError, match=r"train\.skip_steps differs at step 4, which run has behind it"):
+    with pytest.raises(UserError, match=r"run has step 4 behind it, at which train\.skip_steps now differs"):
         job.train("train.skip_steps=[[4,5]]")
     with pytest.raises(UserError, match=r"run\.resume_from forks one\. Choose another run\.dir"):
         job.train("run.resume_from=run/checkpoints/step-0000002")

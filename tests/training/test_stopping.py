@@ -13,7 +13,7 @@ from benchmarks.ranks import run_ranks
 from megatron_ernie.data.streaming.stream import Stream
 from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.world import World
-from megatron_ernie.training import fit
+from megatron_ernie.training.fit_checkpoints import FitCheckpoints
 from megatron_ernie.training.trainer import Trainer
 from tests.support.training import assert_same_run, read_metrics, train_on_rank, train_on_ranks
 
@@ -64,8 +64,8 @@ def test_launches_that_run_out_of_time_after_each_step_add_up_to_the_unbroken_ru
 
 
 def test_a_signal_in_a_tokenizers_last_save_is_not_forgotten(job, monkeypatch):
-    save = fit.Checkpoint.save
-    monkeypatch.setattr(fit.Checkpoint, "save", lambda *args: (signal.raise_signal(signal.SIGTERM), save(*args)))
+    save = FitCheckpoints.save
+    monkeypatch.setattr(FitCheckpoints, "save", lambda *args: (signal.raise_signal(signal.SIGTERM), save(*args)))
     assert [path.name for path in (job.add_media().train() / "fitting").glob("*/*")] == ["images"]
 
 

@@ -17,6 +17,7 @@ from megatron_ernie.media.write import save_image, save_video
 from megatron_ernie.parallel.world import World
 from megatron_ernie.tokenizers.vision.layers import inflation_taps
 from megatron_ernie.tokenizers.vision.settings import VisionTokenizerSettings
+from megatron_ernie.training.fit_checkpoints import FITTING
 from megatron_ernie.training.job import Job
 from megatron_ernie.training.vision import balance_sources, train_vision
 from megatron_ernie.training.vision_losses import Objective, move
@@ -82,7 +83,7 @@ def test_it_learns_to_reconstruct_and_to_agree_with_the_teacher(tmp_path, files,
 
 def test_only_the_video_phase_moves_the_inflated_taps_and_the_discriminator_joins_late(tmp_path, files):
     tokenizer = train(World(), tmp_path, files, {})
-    before = safetensors.torch.load_file(tmp_path / "images/checkpoint.safetensors")
+    before = safetensors.torch.load(FITTING.read(max(tmp_path.glob("images/*.checkpoint"))).payload)
     taps = [tensor for name, tensor in before.items() if name.endswith((".past", ".motion"))]
     assert taps and not any(each.any() for each in taps)
     assert all(each.any() for each in inflation_taps(tokenizer))

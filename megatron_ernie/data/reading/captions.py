@@ -66,7 +66,5 @@ def speaker_in(fields: dict[str, Any], where: str) -> str | None:
 
 def _decode(where: str, content: bytes) -> str:
     if len(content) > LARGEST_CAPTION_FILE:
-        raise DamagedRecordError(
-            f"{where} is over the limit of {LARGEST_CAPTION_FILE >> 20} MiB. Shorten it."
-        )
+        raise DamagedRecordError(f"{where} is over the limit of {LARGEST_CAPTION_FILE >> 20} MiB. Shorten it.")
     return decode(content, where)

@@ -57,8 +57,6 @@ def turns_in(messages: Any, where: str, name: Callable[[str, str], Any]) -> list
 
 def _refuse_unread(fields: dict[str, Any], where: str) -> None:
     if key := next((key for key in _UNREAD if fields.get(key)), None):
-        raise DamagedRecordError(
-            f"{where} has {key!r}, which is not read. Write it into a turn, or remove it."
-        )
+        raise DamagedRecordError(f"{where} has {key!r}, which is not read. Write it into a turn, or remove it.")
     if fields.get("role") == ASSISTANT and fields.get("weight") not in (None, 1):
         raise DamagedRecordError(f"{where} has a 'weight', but all of the assistant's turns count alike. Remove it.")

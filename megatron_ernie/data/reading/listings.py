@@ -92,7 +92,5 @@ def name_inside(name: str, where: str) -> Named:
             f"{where}: {name[:200]} lies outside this file's folder. Put it there or below, and give its relative path."
         )
     if "\0" in path or not modality_of(path):
-        raise DamagedRecordError(
-            f"{where}: {name[:200]!r} does not end as an image, video or sound file does."
-        )
+        raise DamagedRecordError(f"{where}: {name[:200]!r} does not end as an image, video or sound file does.")
     return Named(path)

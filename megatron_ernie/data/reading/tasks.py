@@ -108,9 +108,7 @@ def task_in(record: dict[str, Any], where: str) -> tuple[Task, list[Named]]:
         if not string_in(record, key, where).strip():
             raise DamagedRecordError(f"{where}: {key!r} is empty. Mend or remove the line.")
     if "\n" in (answer := record["answer"].strip()):
-        raise DamagedRecordError(
-            f"{where}: 'answer' has several lines. Give the final answer, without the working."
-        )
+        raise DamagedRecordError(f"{where}: 'answer' has several lines. Give the final answer, without the working.")
     solution = "" if record.get("solution") is None else string_in(record, "solution", where).strip()
     paths = given if isinstance(given := record.get("inputs") or [], list) else [given]
     inputs = [name_inside(string_in({"inputs": path}, "inputs", where), where) for path in paths]
