@@ -19,10 +19,11 @@ import torch
 
 from benchmarks.measure import OURS, SMALL_MODEL, Options, Result, race
 from benchmarks.ranks import run_ranks
+from megatron_ernie.data.arrays import CHECKSUMS, write_checksums
 from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.data.curation.run import prepare
 from megatron_ernie.data.curation.settings import PrepareConfig
-from megatron_ernie.data.indexing.prepared import SHARDS, TEXT_DRAWS, TOKENIZERS
+from megatron_ernie.data.indexing.prepared import PREPARED, SHARDS, TEXT_DRAWS, TOKENIZERS
 from megatron_ernie.data.indexing.preparing import write_manifest, write_shard
 from megatron_ernie.data.indexing.shard import ShardWriter
 from megatron_ernie.data.reading import builtin, synthetic
@@ -30,7 +31,6 @@ from megatron_ernie.data.reading.formats import MANIFEST
 from megatron_ernie.data.reading.records import Record, read_records
 from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.data.streaming.mixture import CLASSES, Weights
-from megatron_ernie.files import read_json, write_json
 from megatron_ernie.parallel.world import World
 from megatron_ernie.tokenizers.audio.codec import AudioCodec
 from megatron_ernie.tokenizers.audio.settings import AudioArchitecture
@@ -191,19 +191,23 @@ def _starting(folder: Path, tokenizer: BpeTokenizer) -> Result:
 
 
 def _write_huge(folder: Path, tokenizer: BpeTokenizer) -> bool:
-    """Every shard has a sparse file of tokens, and hard links to one real table of documents."""
+    """Every shard has a sparse file of tokens, and hard links to one real table of documents and its checksums."""
     _write(folder, ["text"], Tokenizers(tokenizer))
-    contents, model, positions = read_json(folder / MANIFEST), folder / SHARDS / "0", HUGE_TOKENS // HUGE_SHARDS
+    contents, model = PREPARED.read(folder / MANIFEST).content, folder / SHARDS / "0"
+    positions = HUGE_TOKENS // HUGE_SHARDS
     lengths = torch.full((positions // HUGE_DOCUMENT,), HUGE_DOCUMENT - 1).numpy()
-    (model / "train0.table").unlink()
+    for name in ("train0.table", "manifest.json", CHECKSUMS):
+        (model / name).unlink()
     writer = ShardWriter(model, "train0", "<u2")
     writer.add_rows(lengths.cumsum() - lengths, lengths)
     (entry,) = contents["shards"]
     entry["shards"][1] = writer.finish()
     os.truncate(model / TEXT_DRAWS, 8 * len(lengths))
-    os.truncate(tokens := model / "train0.tokens", 2 * positions)
+    os.truncate(tokens := model / "train0.tokens", 0)
+    os.truncate(tokens, 2 * positions)
     if tokens.stat().st_blocks * 512 > 2**20:
         return False
+    write_checksums(model)
     entry["bytes"] = {name: (model / name).stat().st_size for name in entry["bytes"]}
     for number in range(1, HUGE_SHARDS):
         (shard := folder / SHARDS / str(number)).mkdir()
@@ -212,7 +216,7 @@ def _write_huge(folder: Path, tokenizer: BpeTokenizer) -> bool:
         for name in entry["bytes"].keys() - {tokens.name}:
             (shard / name).hardlink_to(model / name)
         contents["shards"].append(entry | {"name": shard.name, "content": shard.name})
-    write_json(folder / MANIFEST, contents)
+    PREPARED.write(folder / MANIFEST, contents)
     return True
 
 

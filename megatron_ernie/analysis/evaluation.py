@@ -45,11 +45,11 @@ def measure_loss(
         bytes_per_token = _bytes_per_token(model, data) if data.is_plain_text else None
     if stream is None:
         raise UserError("--data holds nothing to score. Name files of texts, media or tasks.")
-    results = mean_losses(model, valid_batches(model, stream, seq_len, limit, progress))
+    results = mean_losses(model, data.counting(valid_batches(model, stream, seq_len, limit, progress)))
     tokens = results.pop("tokens")
     if bytes_per_token:
         results["bits_per_byte"] = results["loss/text"] / math.log(2) / bytes_per_token
-    return results | {"tokens": tokens}
+    return results | {"tokens": tokens} | ({"damaged_records": data.damaged} if data.damaged else {})
 
 
 def valid_batches(
@@ -133,7 +133,7 @@ def _prompt_ids(model: Model, task: Task) -> list[int]:
 
 
 def _bytes_per_token(model: Model, data: HeldOut) -> float | None:
-    positions, size = sum(shard.positions for shard in data.index(model.tokenizer)), data.count_bytes(model.tokenizer)
+    positions, size = data.text_size(model.tokenizer)
     if positions and not size:
         raise UserError("the ids in --data decode to no text. Use the model whose tokenizer made them.")
     return size / positions if positions else None

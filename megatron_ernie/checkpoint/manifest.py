@@ -24,6 +24,10 @@ class Position(BaseModel, frozen=True):
     samples: int = 0
     """Sequences taken from the stream of the last step's stage."""
     tokens: int = 0
+    records: int = 0
+    """Of media and chats, taken from the streams."""
+    damaged: int = 0
+    """Those of them that could not be decoded."""
     skipped_updates: int = 0
     vision_level: float = 0
     """How far it is in the series of vision tokenizers."""

@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from megatron_ernie.cli.options import Device, Ep, Experts, ExpertsPerToken, Layers, ModelPath, Precision, Tp
+from megatron_ernie.data.settings import MAX_DAMAGED
 from megatron_ernie.errors import UserError
 
 Data = Annotated[
@@ -40,6 +41,7 @@ def evaluate(
     stop: Stop = None,
     text_key: Annotated[str, typer.Option(help="The JSON key or Parquet column that holds the text.")] = "text",
     cache_dir: Annotated[Path | None, typer.Option(help="Where indexes are kept, as data.cache_dir.")] = None,
+    max_damaged: Annotated[float, typer.Option(min=0, max=0.99, help="As data.max_damaged.")] = MAX_DAMAGED,
     layers: Layers = None,
     experts: Experts = None,
     experts_per_token: ExpertsPerToken = None,
@@ -57,7 +59,7 @@ def evaluate(
 
     results: dict[str, float] = {}
     with redirect_stdout(sys.stderr), Display(silent=os.environ.get("RANK", "0") != "0") as display:
-        held_out = HeldOut(data, text_key, cache_dir, display.working, direction.value)
+        held_out = HeldOut(data, text_key, cache_dir, display.working, direction.value, max_damaged)
         from megatron_ernie.analysis.evaluation import measure_accuracy, measure_loss, measure_wer, task_requests
         from megatron_ernie.inference.model import load
 
@@ -69,7 +71,7 @@ def evaluate(
         requests = task_requests(loaded, tasks, max_tokens, stop or ())
         if held_out.modalities:
             results |= measure_loss(loaded, held_out, seq_len, limit, display.working)
-        if direction != Direction.GENERATE and (transcripts := held_out.transcripts()[:limit]):
+        if direction != Direction.GENERATE and (transcripts := held_out.transcripts(limit)):
             results |= measure_wer(loaded, transcripts, max_tokens, display.working)
         if tasks:
             results |= measure_accuracy(loaded, tasks, requests, display.working)

@@ -1,17 +1,19 @@
 """From the entries of a config to the `IndexedCorpus` that streams them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING
+from itertools import islice
+from typing import TYPE_CHECKING, NamedTuple
 
-from megatron_ernie.data.cache import VERSION
+from megatron_ernie.data.cache import INDEX, cache_folder
 from megatron_ernie.data.draws import DRAWS, digest
 from megatron_ernie.data.entries import Entry
-from megatron_ernie.data.holdings import Indexing
+from megatron_ernie.data.holdings import Progress, stage
 from megatron_ernie.data.indexing.encoded import MediaEncoder, Store
-from megatron_ernie.data.indexing.index import Index
-from megatron_ernie.data.indexing.parts import CHAT, MediaShard
-from megatron_ernie.data.indexing.shard import Shard
+from megatron_ernie.data.indexing.media import CHAT, MediaShard, index_media
+from megatron_ernie.data.indexing.text import Index, TextIndexer
+from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.data.streaming.classes import Selection
 from megatron_ernie.data.streaming.documents import Composer
 from megatron_ernie.data.streaming.indexed import IndexedCorpus
@@ -23,76 +25,82 @@ if TYPE_CHECKING:
     from megatron_ernie.tokenizers.bundle import Tokenizers
 
 
-def assemble(
-    training: Callable[[bool], list[Entry]],
-    named: Sequence[Entry],
-    cutoff: int,
-    indexing: Indexing,
-    encoder: MediaEncoder,
-    frame_window: int,
-) -> IndexedCorpus:
-    """`training` is as `Entries.train`. Validation is on the `named` entries, or else on what `cutoff` holds out."""
-    settings, tokenizers, train = indexing.settings, encoder.tokenizers, training(False)
-    texts, media = _index([(each, cutoff) for each in train] + [(each, DRAWS) for each in named], indexing, tokenizers)
-    sources, count = _sources(train, texts, media, cutoff), len(train)
+class _Indexed(NamedTuple):
+    entry: Entry
+    cutoff: int
+    """Its documents whose draw is below this are for validation."""
+    texts: list[Index]
+    media: list[MediaShard]
 
-    @cache
-    def by_entry() -> list[Source]:
-        apart = training(True)
-        return _sources(apart, *_index([(each, cutoff) for each in apart], indexing, tokenizers), cutoff)
-
-    held_out = {index.key: index.valid for group in texts[:count] for index in group}
-    valid = [index for group in texts[count:] for index in group]
-    selections = _valid_selections(named, media[count:], DRAWS) if named else _valid_selections(train, media, cutoff)
-    shares = whole_numbers([source.weight for source in sources if source.weight]) or [1]
-    keys = [[index.key for index in group] for group in texts[:count]]
-    media_keys = _media_keys([source.selections for source in sources], tokenizers, settings.media_variants)
-    valid_media_keys = _media_keys([selections] if named else [], tokenizers, 1)
-    return IndexedCorpus(
-        sources=sources,
-        by_entry=by_entry,
-        valid=[*held_out.values(), *(index.valid for index in valid)],
-        valid_selections=selections,
-        composer=Composer(Store(encoder, int(settings.cache_gib * 2**30)), frame_window),
-        settings=settings,
-        cache=indexing.cache,
-        fingerprint=digest(VERSION, shares, keys, *media_keys),
-        valid_fingerprint=digest([index.key for index in valid], *valid_media_keys),
-    )
+    def source(self) -> Source:
+        """What is trained. A Megatron pair has the same shard in all dropout variants."""
+        count = max((len(index.train) for index in self.texts), default=0)
+        variants = [[index.train[variant % len(index.train)] for index in self.texts] for variant in range(count)]
+        return Source(*self.entry[:4], variants, select(self.media, self.entry.direction, (self.cutoff, DRAWS)))
 
 
-def _index(
-    entries: Sequence[tuple[Entry, int]], indexing: Indexing, tokenizers: "Tokenizers"
-) -> tuple[list[list[Index]], list[list[MediaShard]]]:
-    groups = [(entry.held, cutoff) for entry, cutoff in entries]
-    # Media first: a tokenizer that they lack should not be found out after hours of text.
-    media = indexing.media(groups, tokenizers)
-    return indexing.text(groups, tokenizers.text), media
+@dataclass(frozen=True)
+class Assembler:
+    settings: DataSettings
+    encoder: MediaEncoder
+    frame_window: int
+    progress: Progress | None
+
+    def assemble(
+        self, training: Callable[[bool], list[Entry]], named: Sequence[Entry], cutoff: int, damaged: int = 0
+    ) -> IndexedCorpus:
+        """`training` is as `Entries.train`. Validation is on the `named` entries, or on what `cutoff` holds out."""
+        entries, tokenizers = training(False), self.encoder.tokenizers
+        indexed = self._index([(each, cutoff) for each in entries] + [(each, DRAWS) for each in named])
+        train, valid = indexed[: len(entries)], indexed[len(entries) :]
+        sources, selections = [each.source() for each in train], _valid_selections(indexed)
+        held_out = {index.key: index for each in train for index in each.texts}
+        valid_texts = [index for each in valid for index in each.texts]
+
+        shares = whole_numbers([source.weight for source in sources if source.weight]) or [1]
+        keys = [[index.key for index in each.texts] for each in train]
+        media_keys = _media_keys([source.selections for source in sources], tokenizers, self.settings.media_variants)
+        valid_media_keys = _media_keys([selections] if named else [], tokenizers, 1)
+        return IndexedCorpus(
+            sources=sources,
+            by_entry=cache(lambda: [each.source() for each in self._index([(own, cutoff) for own in training(True)])]),
+            valid=[index.valid for index in (*held_out.values(), *valid_texts)],
+            valid_selections=selections,
+            composer=Composer(Store(self.encoder, int(self.settings.cache_gib * 2**30)), self.frame_window),
+            settings=self.settings,
+            fingerprint=digest(INDEX.version, shares, keys, *media_keys),
+            valid_fingerprint=digest([index.key for index in valid_texts], *valid_media_keys),
+            damaged=damaged,
+        )
+
+    def _index(self, entries: Sequence[tuple[Entry, int]]) -> list[_Indexed]:
+        """All entries at once, so that ranks can share the work of many small ones."""
+        settings, tokenizers, report = self.settings, self.encoder.tokenizers, stage(self.progress, "Indexing")
+        catalogs, prepared = [], []
+        for entry, cutoff in entries:
+            variants = settings.media_variants if cutoff < DRAWS else 1
+            mirror = settings.mirror_images if variants > 1 else None
+            catalogs += [(catalog, variants) for catalog in entry.held.catalogs]
+            prepared.append([shard for folder in entry.held.prepared for shard in folder.media(tokenizers, mirror)])
+        # Media first: a tokenizer that they lack should not be found out after hours of text.
+        raw = iter(index_media(catalogs, tokenizers, cache_folder(settings.cache_dir), report))
+        groups = [(entry.held.files, entry.held.prepared, cutoff) for entry, cutoff in entries]
+        texts = TextIndexer(tokenizers.text, settings).index(groups, report)
+        return [
+            _Indexed(entry, cutoff, own, [*islice(raw, len(entry.held.catalogs)), *shards])
+            for (entry, cutoff), own, shards in zip(entries, texts, prepared, strict=True)
+        ]
 
 
-def _sources(
-    entries: Sequence[Entry], texts: Sequence[list[Index]], media: Sequence[list[MediaShard]], cutoff: int
-) -> list[Source]:
-    return [
-        Source(*entry[:4], _variants(indexes), select(shards, entry.direction, (cutoff, DRAWS)))
-        for entry, indexes, shards in zip(entries, texts, media, strict=False)
-    ]
-
-
-def _valid_selections(entries: Sequence[Entry], media: Sequence[list[MediaShard]], cutoff: int) -> list[Selection]:
+def _valid_selections(indexed: Sequence[_Indexed]) -> list[Selection]:
     """A class that several entries have counts once."""
     selections = {
         (each.name, *(shard.key for shard in each.shards)): each
-        for entry, shards in zip(entries, media, strict=True)
-        for each in select(shards, entry.direction, (0, cutoff), valid=True)
+        for entry, cutoff, _, media in indexed
+        if cutoff
+        for each in select(media, entry.direction, (0, cutoff), valid=True)
     }
-    return list(selections.values()) if cutoff else []
-
-
-def _variants(indexes: Sequence[Index]) -> list[list[Shard]]:
-    """A source's shards for each dropout variant. A Megatron pair has the same shard in all."""
-    variants = max((len(index.train) for index in indexes), default=0)
-    return [[index.train[variant % len(index.train)] for index in indexes] for variant in range(variants)]
+    return list(selections.values())
 
 
 def _media_keys(sources: Sequence[Sequence[Selection]], tokenizers: "Tokenizers", variants: int) -> list[object]:

@@ -1,113 +1,102 @@
-"""The cache folder, which many processes fill at once and any of them may be killed while filling."""
+"""The cache folder, which many processes fill at once and any of them may be killed while filling.
 
-import json
+An entry is a folder of arrays with a manifest. Its name is a digest of all that its content follows from.
+"""
+
 import os
-import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
+from megatron_ernie.data.arrays import Folder, write_checksums
 from megatron_ernie.errors import UserError
+from megatron_ernie.files import publishing, writing
+from megatron_ernie.formats import DamagedError, Format
 
-VERSION = 1
-"""Of everything stored in the cache. It names the folder, so other versions are never read."""
+INDEX = Format("data index", version=1, remedy="Start the same command again, which builds it anew.")
 
 _MANIFEST = "manifest.json"
+_NO_ROOM = "Set data.cache_dir (--cache-dir in ernie eval) to a writable folder with enough room."
 
 Manifest = dict[str, Any]
 Advance = Callable[[int], None]
 """Hears how much more of a job's size is done."""
+Report = Callable[[float], None]
+"""Hears the share of some work that is done."""
 
 
 class Job(NamedTuple):
     """How to build an entry."""
 
+    entry: Path
     size: int
     fill: Callable[[Path, Advance], Manifest]
     """Writes the files into an empty folder, and returns their description."""
 
 
 def cache_folder(chosen: Path | None) -> Path:
+    """Each version has its own, so that several can share a machine."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return (chosen or home / "megatron-ernie" / "data").expanduser().absolute() / f"v{VERSION}"
-
-
-def read_manifest(entry: Path) -> Manifest:
-    """The description of a published entry. It is empty if the entry is absent or damaged, and must be built."""
-    try:
-        return json.loads((entry / _MANIFEST).read_bytes())
-    except (OSError, ValueError):
-        return {}
-
-
-def write_manifest(draft: Path, manifest: Manifest) -> None:
-    (draft / _MANIFEST).write_text(json.dumps(manifest))
-
-
-@contextmanager
-def locked(entry: Path, wait: bool = True) -> Iterator[None]:
-    """The sole right to write `entry`. The system takes it back from a process that dies."""
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry.with_suffix(".lock"), blocking=wait):
-            yield
-    except Timeout:
-        raise
-    except OSError as error:
-        raise UserError(
-            f"Cannot write the data index in {entry.parent}: {error.strerror or error}. "
-            "Set data.cache_dir (--cache-dir in ernie eval) to a writable folder with enough room."
-        ) from error
-
-
-@contextmanager
-def publishing(entry: Path) -> Iterator[Path]:
-    """An empty folder to fill, which then becomes `entry` all at once. The caller holds the lock."""
-    draft = entry.with_suffix(".draft")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
-    try:
-        yield draft
-        for path in draft.iterdir():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        shutil.rmtree(entry, ignore_errors=True)
-        draft.rename(entry)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    return (chosen or home / "megatron-ernie" / "data").expanduser().absolute() / f"v{INDEX.version}"
 
 
 def seal(draft: Path, manifest: Manifest) -> None:
-    """Writes the manifest with the size of each file."""
-    write_manifest(draft, manifest | {"bytes": {path.name: path.stat().st_size for path in sorted(draft.iterdir())}})
+    """Writes the checksums of a finished folder, and then its manifest."""
+    write_checksums(draft)
+    INDEX.write(draft / _MANIFEST, manifest, covers=draft.iterdir())
+
+
+def read_manifest(entry: Path) -> Manifest:
+    """What the entry was sealed with, and its files' sizes as "bytes". It is empty if the entry must be built.
+
+    That is so if it is absent, and also if it lacks a file: cleaners of scratch disks remove old ones one by one.
+    """
+    try:
+        record = INDEX.read(entry / _MANIFEST)
+    except DamagedError:
+        return {}
+    return record.content | {"bytes": {name: each.size for name, each in record.sums.items()}}
 
 
 def is_whole(entry: Path) -> bool:
-    """Cleaners of scratch disks remove old files one by one, so a sealed entry can still lack some."""
-    sizes = {entry / name: size for name, size in read_manifest(entry).get("bytes", {}).items()}
-    return bool(sizes) and all(path.exists() and path.stat().st_size == size for path, size in sizes.items())
+    return bool(read_manifest(entry))
 
 
-def provide(jobs: Mapping[Path, Job], report: Callable[[float], None] = lambda _: None) -> None:
-    """Builds those of the entries that the cache lacks. `report` hears the share of that work done."""
-    missing = {entry: job for entry, job in jobs.items() if not is_whole(entry)}
+def provide(jobs: Sequence[Job], report: Report = lambda _: None) -> list[Folder]:
+    """The entries of the jobs. Those that the cache lacks are built."""
+    manifests = {job.entry: read_manifest(job.entry) for job in jobs}
+    missing = {job.entry: job for job in jobs if not manifests[job.entry]}
     total, done = sum(job.size for job in missing.values()), 0
 
     def advance(size: int) -> None:
         nonlocal done
         done += size
-        report(done / max(total, 1))
+        report(min(done / max(total, 1), 1))
 
-    # Passing over what another process is building lets the ranks of a node share the work.
+    # Passing over what another process is building lets the ranks share the work.
     for wait in (False, True):
         for entry, job in list(missing.items()):
-            with suppress(Timeout), locked(entry, wait):
-                if is_whole(entry):
-                    advance(job.size)
-                else:
-                    with publishing(entry) as draft:
-                        seal(draft, job.fill(draft, advance))
+            # The system takes the lock back from a process that dies.
+            with writing(entry.parent, _NO_ROOM), suppress(Timeout), FileLock(f"{entry}.lock", blocking=wait):
+                manifests[entry] = _build(job, advance)
                 del missing[entry]
+    folders = {entry: Folder(entry, each["bytes"], _condemn, each) for entry, each in manifests.items()}
+    return [folders[job.entry] for job in jobs]
+
+
+def _build(job: Job, advance: Advance) -> Manifest:
+    if is_whole(job.entry):
+        advance(job.size)
+    else:
+        with publishing(job.entry) as draft:
+            seal(draft, job.fill(draft, advance))
+    return read_manifest(job.entry)
+
+
+def _condemn(file: Path) -> UserError:
+    with writing(file.parent, "It is damaged: delete it."):
+        file.with_name(_MANIFEST).unlink(missing_ok=True)
+    return INDEX.damaged(file, "fails its checksum")

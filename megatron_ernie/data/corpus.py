@@ -8,15 +8,15 @@ from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING
 
-from megatron_ernie.data.cache import cache_folder
 from megatron_ernie.data.draws import DRAWS, text_draw
 from megatron_ernie.data.entries import Entries
-from megatron_ernie.data.holdings import Holdings, Indexing, Progress
+from megatron_ernie.data.holdings import Holdings, Progress
 from megatron_ernie.data.indexing.encoded import Encoders, MediaEncoder
 from megatron_ernie.data.indexing.sources import with_prepared_sources
 from megatron_ernie.data.reading.formats import Format, format_of
 from megatron_ernie.data.reading.readers import read_documents
 from megatron_ernie.data.settings import DataSettings
+from megatron_ernie.errors import ignore
 from megatron_ernie.media.file import Header, MediaFile
 from megatron_ernie.sequence.shapes import Modality
 
@@ -39,7 +39,7 @@ class Corpus:
 
     def __init__(self, settings: DataSettings) -> None:
         self._settings = settings = with_prepared_sources(settings)
-        self._entries = Entries(settings, cache_folder(settings.cache_dir))
+        self._entries = Entries(settings)
         pairs = (path for path in self._entries.texts if format_of(path) is Format.MEGATRON)
         self.needs_named_tokenizer = next(pairs, None)
         """The first Megatron file, if any. Its ids mean nothing to a tokenizer that is trained now."""
@@ -92,17 +92,17 @@ class Corpus:
         frame_window: int = 4,
     ) -> "IndexedCorpus":
         """Tokenizes whatever text the cache does not hold yet. Media are encoded later, by `encoders` if given."""
-        from megatron_ernie.data.assemble import assemble
+        from megatron_ernie.data.assemble import Assembler
 
         self.survey(progress)
         entries, encoder = self._entries, MediaEncoder(tokenizers, encoders, self._settings.mirror_images)
-        indexing = Indexing(self._settings, entries.cache, progress)
-        return assemble(entries.train, entries.valid(), entries.cutoff(), indexing, encoder, frame_window)
+        assembler = Assembler(self._settings, encoder, frame_window, progress)
+        return assembler.assemble(entries.train, entries.valid(), entries.cutoff(), entries.everything().damage.damaged)
 
     def _texts(self, held: Holdings, cutoff: int) -> Iterator[str]:
         for file in sorted(held.files, key=lambda file: file.survey.content):
             if file.survey.id_range is None:
-                texts = read_documents(file.path, self._settings.text_key)
+                texts = read_documents(file.path, self._settings.text_key, ignore)
                 yield from (text for text in texts if not cutoff or text_draw(text) >= cutoff)
         for catalog in sorted(held.catalogs, key=lambda catalog: catalog.key):
             records = (record for record in catalog.records() if record.held >= cutoff)

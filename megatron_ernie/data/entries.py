@@ -4,10 +4,13 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_ernie.data.draws import DRAWS, digest
+from megatron_ernie.data.cache import cache_folder
+from megatron_ernie.data.damage import Damage
+from megatron_ernie.data.draws import DRAWS
 from megatron_ernie.data.holdings import Found, Holdings, Progress, distinct, find, stage
 from megatron_ernie.data.indexing.catalog import Catalog, open_catalogs
 from megatron_ernie.data.indexing.prepared import Prepared
@@ -36,8 +39,8 @@ class Entry(NamedTuple):
 
 
 class Entries:
-    def __init__(self, settings: DataSettings, cache: Path) -> None:
-        self._settings, self.cache = settings, cache
+    def __init__(self, settings: DataSettings) -> None:
+        self._settings, self._cache = settings, cache_folder(settings.cache_dir)
         keys = {entry.path: f"data.{key}" for key in ("valid", "train") for entry in getattr(settings, key)}
         patterns = dict.fromkeys(entry.path for entry in (*settings.train, *settings.valid))
         self._found = {pattern: self._find(pattern, keys[pattern]) for pattern in patterns}
@@ -46,20 +49,20 @@ class Entries:
         self.prepared = {folder.resolve(): Prepared(folder) for folder in folders}
         self._files: dict[Path, DataFile] | None = None
         self._catalogs: dict[tuple[Path, ...], list[Catalog]] = {}
-        self._progress: Progress | None = None
+        self._report = stage(None, "Reading")
 
     def survey(self, progress: Progress | None = None) -> dict[Path, DataFile]:
-        if self._files is not None:
-            return self._files
-        self._progress, text_key = progress, self._settings.text_key
-        report, total = stage(progress, "Reading"), sum(len(found.texts) for found in self._found.values())
-        files: list[DataFile] = []
-        for pattern, (paths, _, _) in self._found.items():
-            if paths:
-                record = self.cache / "surveys" / digest(str(Path(pattern).absolute()), text_key)
-                files.extend(survey_files(paths, text_key, record, lambda done: report((len(files) + done) / total)))
-        self._files = {file.path: file for file in files}
-        self._warn_of_overlap()
+        """The first pass. It names the damaged records, and stops at too many of them."""
+        if self._files is None:
+            self._report, settings = stage(progress, "Reading"), self._settings
+            lists = [found.texts for found in self._found.values()]
+            self._files = survey_files(lists, settings.text_key, self._cache, self._report)
+            for entry in (*self.train(), *self.valid()):
+                entry.held.damage.check(entry.name or entry.path, settings.max_damaged)
+            train, valid = self.everything(), self.everything(valid=True)
+            train.damage.warn("data.train")
+            valid.damage.warn("data.valid")
+            _warn_of_overlap(train, valid)
         return self._files
 
     def train(self, apart: bool = False) -> list[Entry]:
@@ -104,14 +107,16 @@ class Entries:
         return cutoff
 
     def _find(self, pattern: str, key: str) -> Found:
-        found = find(pattern, key, self.cache, self._settings.text_key)
+        """Reads a few files up to their first sound record, so that a wrong key or format is refused at once."""
+        found = find(pattern, key, self._cache, self._settings.text_key)
         for path in found.texts[:_FILES_TO_TRY]:
             if format_of(path) is Format.MEGATRON:
                 MegatronPair(path)
             else:
-                next(text for text in read_documents(path, self._settings.text_key) if not text.isspace())
+                texts = Damage().sift(path, partial(read_documents, path, self._settings.text_key))
+                any(not text.isspace() for text in texts)
         for path in found.records[:_FILES_TO_TRY]:
-            next(read_records(path))
+            any(Damage().sift(path, partial(read_records, path)))
         return found
 
     def _pooled(self, settings: Sequence[SourceSettings], key: str) -> list[Entry]:
@@ -132,18 +137,18 @@ class Entries:
     def _hold(self, found: Found) -> Holdings:
         files, records = self.survey(), tuple(found.records)
         if records not in self._catalogs:
-            self._catalogs[records] = open_catalogs(records, self.cache, stage(self._progress, "Reading"))
+            self._catalogs[records] = open_catalogs(records, self._cache, self._report)
         prepared = [self.prepared[folder.resolve()] for folder in found.prepared]
         return Holdings([files[path] for path in found.texts], self._catalogs[records], prepared)
 
-    def _warn_of_overlap(self) -> None:
-        train, valid = self.everything(), self.everything(valid=True)
-        contents = {*(file.survey.content for file in train.files), *(each.content for each in train.catalogs)}
-        firsts = (each.record(0) for each in valid.catalogs if each.content in contents)
-        both = [
-            *(file.path for file in valid.files if file.survey.content in contents),
-            *(record.items[0].file.path if record.items else repr(record.parts[0])[:60] for record in firsts),
-            *(each.folder for each in valid.prepared if each in train.prepared),
-        ]
-        if both:
-            log.warning("%s is in both data.train and data.valid, so the validation loss will be too low.", both[0])
+
+def _warn_of_overlap(train: Holdings, valid: Holdings) -> None:
+    contents = {*(file.survey.content for file in train.files), *(each.content for each in train.catalogs)}
+    firsts = (each.record(0) for each in valid.catalogs if each.size and each.content in contents)
+    both = [
+        *(file.path for file in valid.files if file.survey.size and file.survey.content in contents),
+        *(record.items[0].file.path if record.items else repr(record.parts[0])[:60] for record in firsts),
+        *(each.folder for each in valid.prepared if each in train.prepared),
+    ]
+    if both:
+        log.warning("%s is in both data.train and data.valid, so the validation loss will be too low.", both[0])

@@ -1,29 +1,30 @@
 """The texts, media and tasks that a model is evaluated on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_ernie.data.cache import cache_folder
-from megatron_ernie.data.draws import DRAWS, digest
+from megatron_ernie.data.damage import check_stream
+from megatron_ernie.data.draws import DRAWS
 from megatron_ernie.data.entries import Entry
-from megatron_ernie.data.holdings import Holdings, Indexing, Progress, distinct, find, stage
+from megatron_ernie.data.holdings import Holdings, Progress, distinct, find, stage
 from megatron_ernie.data.indexing.catalog import Item, open_catalogs
 from megatron_ernie.data.indexing.encoded import MediaEncoder
-from megatron_ernie.data.indexing.prepared import Prepared, texts_in
-from megatron_ernie.data.indexing.shard import Shard
+from megatron_ernie.data.indexing.prepared import Prepared
 from megatron_ernie.data.indexing.sources import source_paths
 from megatron_ernie.data.indexing.survey import survey_files
-from megatron_ernie.data.reading.files import map_file
-from megatron_ernie.data.reading.formats import Format, format_of
-from megatron_ernie.data.reading.megatron import MegatronPair
+from megatron_ernie.data.indexing.text import TextIndexer
 from megatron_ernie.data.reading.readers import read_documents
 from megatron_ernie.data.reading.tasks import holds_tasks, read_tasks
-from megatron_ernie.data.settings import DataSettings, Direction
+from megatron_ernie.data.settings import MAX_DAMAGED, DataSettings, Direction
+from megatron_ernie.errors import ignore, skipping
 from megatron_ernie.media.file import MediaFile
 
 if TYPE_CHECKING:
     from megatron_ernie.data.streaming.stream import ValidStream
+    from megatron_ernie.sequence.batch import Batch
     from megatron_ernie.tokenizers.bundle import Tokenizers
     from megatron_ernie.tokenizers.text import TextTokenizer
 
@@ -38,57 +39,76 @@ class HeldOut:
         cache_dir: Path | None,
         progress: Progress | None = None,
         direction: Direction = "both",
+        max_damaged: float = MAX_DAMAGED,
     ) -> None:
-        self._text_key, self._direction, cache = text_key, direction, cache_folder(cache_dir)
-        found = [find(pattern, "--data", cache, text_key) for pattern in source_paths(patterns, "--data")]
-        texts, records = distinct(each.texts for each in found), distinct(each.records for each in found)
+        paths, cache, report = source_paths(patterns, "--data"), cache_folder(cache_dir), stage(progress, "Reading")
+        self.settings = DataSettings.model_validate(
+            {"train": paths, "text_key": text_key, "cache_dir": cache_dir, "max_damaged": max_damaged}
+        )
+        self._direction, self._progress = direction, progress
+        found = [find(path, "--data", cache, text_key) for path in paths]
+        texts, records, prepared = map(distinct, zip(*found, strict=True))
         self.tasks = {path: list(read_tasks(path)) for path in records if holds_tasks(path, text_key)}
-
-        report = stage(progress, "Reading")
-        record = cache / "surveys" / digest([str(path.absolute()) for path in texts], text_key)
-        self.texts = survey_files(texts, text_key, record, lambda done: report(done / len(texts))) if texts else []
+        self.texts = list(survey_files([texts], text_key, cache, report).values())
         catalogs = open_catalogs([path for path in records if path not in self.tasks], cache, report)
-        self.prepared = list(map(Prepared, distinct(each.prepared for each in found)))
+        self.prepared = list(map(Prepared, prepared))
         self._held = Holdings(self.texts, catalogs, self.prepared)
+        damage = self._held.damage
+        damage.check("--data", max_damaged)
+        damage.warn("--data")
+        self.damaged = damage.damaged
+        """The records that were skipped so far."""
         self.modalities = self._held.modalities
         """Of all but the tasks. Captions count as text."""
         self.is_plain_text = self.modalities == {"text"} and not any(each.has_chats for each in catalogs)
         self.is_plain_text &= not any("chat" in each.fingerprints for each in self.prepared)
-        settings = DataSettings.model_validate({"train": patterns, "text_key": text_key})
-        self._indexing = Indexing(settings, cache, progress)
-
-    def index(self, tokenizer: "TextTokenizer") -> list[Shard]:
-        """The tokens of the documents that are only text."""
-        return [index.valid for index in self._indexing.text([(self._held, DRAWS)], tokenizer)[0]]
 
     def stream(self, tokenizers: "Tokenizers", seq_len: int, frame_window: int = 4) -> "ValidStream | None":
         """What a run validates on when it names the same files in `data.valid`. Tasks are no part of it."""
-        from megatron_ernie.data.assemble import assemble
+        from megatron_ernie.data.assemble import Assembler
 
+        assembler = Assembler(self.settings, MediaEncoder(tokenizers), frame_window, self._progress)
         entry = Entry(0, "--data", None, None, self._direction, self._held)
-        indexed = assemble(lambda _: [], [entry], 0, self._indexing, MediaEncoder(tokenizers), frame_window)
-        return indexed.valid_stream(seq_len, 0)
+        return assembler.assemble(lambda _: [], [entry], 0).valid_stream(seq_len, 0)
 
-    def transcripts(self) -> list[tuple[MediaFile, str]]:
-        """Each sound that has a caption, in an order of which any prefix is a fair sample. Prepared data has none."""
+    def counting(self, batches: Iterable["Batch"]) -> Iterator["Batch"]:
+        """The batches of its stream, up to where too many of their records prove damaged."""
+        records = damaged = 0
+        for batch in batches:
+            if batch.tally:
+                records, damaged = records + batch.tally.records, damaged + batch.tally.damaged
+                self.damaged += batch.tally.damaged
+                check_stream("--data", records, damaged, self.settings.max_damaged)
+            yield batch
+
+    def transcripts(self, limit: int | None = None) -> list[tuple[MediaFile, str]]:
+        """A fair sample of the sounds that have a caption and can be decoded. Prepared data has none."""
         pairs = (record.parts for catalog in self._held.catalogs for record in catalog.records() if record.paired)
         sounds = [
-            (item.draw, text, item.file)
+            (item, text)
             for item, text in pairs
             if isinstance(item, Item) and isinstance(text, str) and text and item.header.modality == "audio"
         ]
-        return [(file, text) for _, text, file in sorted(sounds, key=lambda sound: sound[:2])]
+        sounds.sort(key=lambda sound: (sound[0].draw, sound[1]))
+        return list(islice(((item.file, text) for item, text in sounds if _decodes(item)), limit))
 
-    def count_bytes(self, tokenizer: "TextTokenizer") -> int:
-        """The size of the texts in UTF-8. That of stored ids is the size of what they decode to."""
-        (prepared,) = self._indexing.text([(Holdings(prepared=self.prepared), DRAWS)], tokenizer)
-        size = sum(len(text.encode()) for index in prepared for text in texts_in(index.valid, tokenizer))
-        for path, _ in self.texts:
-            if format_of(path) is Format.MEGATRON:
-                pair = MegatronPair(path)
-                ids = map_file(pair.bin, pair.dtype.str)
-                spans = (span for chunk in pair.documents() for span in zip(*chunk, strict=True))
-                size += sum(len(tokenizer.decode(ids[start : start + length]).encode()) for start, length in spans)
-            else:
-                size += sum(len(text.encode()) for text in read_documents(path, self._text_key))
-        return size
+    def text_size(self, tokenizer: "TextTokenizer") -> tuple[int, int]:
+        """The positions of the texts, and their bytes in UTF-8. Those of stored ids are of what they decode to."""
+        raw = [file for file in self.texts if not file.survey.id_range]
+        pairs = [file for file in self.texts if file.survey.id_range]
+        indexer, report = TextIndexer(tokenizer, self.settings), stage(self._progress, "Indexing")
+        tokenized, stored = indexer.index([(raw, [], DRAWS), (pairs, self.prepared, DRAWS)], report)
+        texts = chain(
+            (text for file in raw for text in read_documents(file.path, self.settings.text_key, ignore)),
+            (tokenizer.decode(ids) for index in stored for ids in index.valid.ids()),
+        )
+        return sum(index.valid.positions for index in (*tokenized, *stored)), sum(len(text.encode()) for text in texts)
+
+
+def _decodes(sound: Item) -> bool:
+    """The loss, which comes first, names those that do not."""
+    from megatron_ernie.media.sound import read_sound
+
+    with skipping(ignore):
+        return read_sound(sound.file, sound.header) is not None
+    return False

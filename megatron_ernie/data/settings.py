@@ -10,6 +10,8 @@ from megatron_ernie.settings import Settings
 Direction = Literal["both", "read", "generate"]
 Chance = Annotated[float, Field(ge=0, le=1)]
 
+MAX_DAMAGED = 0.01
+
 
 class SourceSettings(Settings):
     """One entry of `data.train` or `data.valid`. A bare path stands for an entry without a weight."""
@@ -53,6 +55,8 @@ class DataSettings(Settings):
     """The share of generated images and clips that are trained without their prompt, which guidance needs."""
     voice_dropout: Chance = 0.1
     """The share of generated speech that is trained without a reference voice."""
+    max_damaged: Annotated[float, Field(ge=0, lt=1)] = MAX_DAMAGED
+    """The share of the records that may be damaged. Those are named, counted and skipped, and past it a run stops."""
     cache_gib: Annotated[float, Field(ge=0)] = 1.0
     """The memory in which each loading rank keeps the media that it has encoded."""
     cache_dir: Path | None = None

@@ -2,12 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 VISION_INPUTS = ("patches", "inputs")
+
+
+class Tally(NamedTuple):
+    """Of the media records and chats that were drawn for a batch."""
+
+    records: int
+    damaged: int
+    """Those that could not be decoded, and left padding in their place."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,8 @@ class Batch:
     """int32 [batch, length, MoE layers, k]: the experts to use in place of the routers' choices."""
     media: Mapping[str, Media] = field(default_factory=dict)
     """By the kinds that the parts in `document.py` name. A kind that no row has is absent."""
+    tally: Tally | None = None
+    """None from a stream of plain text. A part of a batch keeps that of the whole."""
 
     def split(self, sequences: int) -> list[Self]:
         """Views of that many sequences each. The last may have fewer."""
@@ -66,6 +76,12 @@ class Batch:
         if padding := -count * length % multiple:
             return joined._map(lambda value: torch.cat([value, value.new_zeros(1, padding, *value.shape[2:])], dim=1))
         return joined
+
+    def padded(self, sequences: int) -> Self:
+        """With sequences of padding, up to that many in all."""
+        if padding := sequences - len(self.tokens):
+            return self._map(lambda value: torch.cat([value, value.new_zeros(padding, *value.shape[1:])]))
+        return self
 
     def take(self, rows: Tensor | slice) -> Self:
         """The given rows of every sequence: a slice, or ascending numbers on the host."""
@@ -93,7 +109,7 @@ class Batch:
             for kind, each in self.media.items()
             for name, value in {"rows": each.rows, **each.values}.items()
         }
-        return self._per_position() | media
+        return self._per_position() | media | ({"tally": torch.tensor(self.tally)} if self.tally else {})
 
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> Self:
@@ -102,7 +118,9 @@ class Batch:
             kind, _, name = key.rpartition(":")
             kinds.setdefault(kind, {})[name] = value
         fields = kinds.pop("")
-        return cls(**fields, media={kind: Media(values.pop("rows").cpu(), values) for kind, values in kinds.items()})
+        tally = Tally(*fields.pop("tally").tolist()) if "tally" in fields else None
+        media = {kind: Media(values.pop("rows").cpu(), values) for kind, values in kinds.items()}
+        return cls(**fields, media=media, tally=tally)
 
     def _per_position(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}

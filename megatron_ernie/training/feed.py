@@ -4,11 +4,14 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
+
+import torch
 
 from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.mesh import Mesh
-from megatron_ernie.sequence.batch import Batch
+from megatron_ernie.sequence.batch import Batch, Tally
 
 Order = tuple[Callable[[list[int]], Batch], range]
 """What makes a batch of sample numbers, and the numbers of a global batch."""
@@ -35,11 +38,20 @@ def feed(orders: Iterable[Order], mesh: Mesh, ahead: int = 1) -> Generator[Batch
                 batch = Batch.from_tensors(mesh.replica.broadcast(None, mesh.device))
                 yield batch.without_inputs() if mesh.pp.index > 0 else batch
                 continue
-            batch = load.result().to(mesh.device)
+            batch = _level(load.result().to(mesh.device), mesh)
             if mesh.replica.size > 1:
                 tensors = {name: each.to(mesh.device) for name, each in batch.tensors().items()}
                 mesh.replica.broadcast(tensors, mesh.device)
             yield batch
+
+
+def _level(batch: Batch, mesh: Mesh) -> Batch:
+    """With as many rows as the replica that has most, and the tally of the global batch. Plain text needs neither."""
+    if batch.tally is None or mesh.dp.size == 1:
+        return batch
+    own = torch.tensor([[len(batch.tokens), *batch.tally]], device=mesh.device)
+    rows, records, damaged = mesh.dp.all_gather(own)().T.tolist()
+    return replace(batch.padded(max(rows)), tally=Tally(sum(records), sum(damaged)))
 
 
 def _loads(orders: Iterable[Order], mesh: Mesh, ahead: int) -> Generator[Future[Batch] | None, None, None]:

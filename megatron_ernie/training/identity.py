@@ -13,7 +13,7 @@ from megatron_ernie.training.settings import Sections
 
 MAY_CHANGE = (
     *("run.dir", "run.device", "run.timeout_minutes", "parallel.", "checkpoint.", "logging.", "services.", "serve."),
-    *("data.train", "data.valid", "data.cache_", "stages", "refiner."),
+    *("data.train", "data.valid", "data.cache_", "data.max_damaged", "stages", "refiner."),
     *("train.steps", "train.tokens", "train.stop_", "train.skip_steps", "train.max_skipped"),
     *("train.micro_batch", "train.valid_"),
     *("memory.recompute", "memory.offload", "memory.budget_gib", "memory.expert_rows", "memory.loss_rows"),

@@ -13,7 +13,7 @@ import numpy as np
 
 from megatron_ernie.data.draws import digest, draw, shuffled
 from megatron_ernie.data.indexing.encoded import DECODING_THREADS
-from megatron_ernie.errors import UserError
+from megatron_ernie.errors import DamagedRecordError, UserError
 from megatron_ernie.media.file import Header, MediaFile
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Pool(Generic[Data]):
 
     `decode` gives an array or a tuple of arrays, in any thread. Its variant is a 64-bit seed, or None if there are no
     variants. Results are kept until `cache_bytes` are full, so nobody may change them. A file that turns out to be
-    damaged is named in a warning, and the next one takes its place.
+    damaged is named in a warning, and the next one takes its place. A failure of the storage is an error.
     """
 
     def __init__(
@@ -110,7 +110,7 @@ class Pool(Generic[Data]):
                 continue
             try:
                 return self._decoded(index, variant)
-            except UserError as error:
+            except DamagedRecordError as error:
                 failure = error
                 failures[file] += 1
                 with self._lock:

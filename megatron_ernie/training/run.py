@@ -10,8 +10,10 @@ import torch
 
 from megatron_ernie.checkpoint.manifest import Position
 from megatron_ernie.checkpoint.saver import Saver
+from megatron_ernie.data.damage import check_stream
 from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.device import peak_flops
+from megatron_ernie.sequence.batch import Tally
 from megatron_ernie.stopping import StopRequest, catch_stop_signals
 from megatron_ernie.training.command import training_command
 from megatron_ernie.training.feed import Order, Unfed, feed
@@ -122,7 +124,18 @@ class Run:
         return feed(self._orders(), self.trainer.mesh, SERVED_AHEAD if is_served else 1)
 
     def _learn(self, batch: Any, step: int) -> Metrics:
-        return self.trainer.step(batch, step)
+        damaged = self._count_damage(batch.tally or Tally(0, 0))
+        return self.trainer.step(batch, step) | ({"damaged_records": damaged} if damaged else {})
+
+    def _count_damage(self, tally: Tally) -> int:
+        """Returns the records that were skipped so far. All ranks have the same tally, so all stop together."""
+        records, damaged = self.position.records + tally.records, self.position.damaged + tally.damaged
+        try:
+            check_stream("data.train", records, damaged, self.config.data.max_damaged)
+        except UserError as error:
+            raise Unfed from error
+        self.position = self.position.model_copy(update={"records": records, "damaged": damaged})
+        return self.launch.data.damaged + damaged
 
     def _notes(self) -> dict[str, str]:
         """Further files for a checkpoint."""

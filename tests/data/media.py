@@ -6,6 +6,7 @@ import tarfile
 from collections import Counter
 
 import numpy as np
+from PIL import Image
 
 from megatron_ernie.media.write import save_image, save_sound, save_video
 from megatron_ernie.sequence.document import Drawn, Heard, Piece, Seen, Spoken
@@ -70,6 +71,13 @@ def picture(path, red, text=None, size=(16, 16)):
     pixels[..., 1] = np.linspace(0, 255, size[1])
     pixels[..., 2] = np.linspace(0, 255, size[0])[:, None]
     save_image(path, pixels)
+    return caption(path, text)
+
+
+def cut_picture(path, text):
+    """A JPEG that ends after its header and half of its pixels."""
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)).save(path)
+    path.write_bytes(path.read_bytes()[:1500])
     return caption(path, text)
 
 

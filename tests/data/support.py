@@ -51,6 +51,13 @@ def write_jsonl(path, texts, key="text"):
     return path
 
 
+def flip(path, place=None):
+    """One bit, in the middle of the file by default."""
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2 if place is None else place] ^= 1
+    path.write_bytes(content)
+
+
 def corpus(train, **settings):
     return Corpus(DataSettings(train=train, **settings))
 

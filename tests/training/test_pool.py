@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from megatron_ernie.errors import UserError
+from megatron_ernie.errors import DamagedRecordError, UserError
 from megatron_ernie.media.file import MediaFile
 from megatron_ernie.training.pool import Pool
 
@@ -15,7 +15,7 @@ class Decoder:
     def __call__(self, file, header, variant):
         self.calls += 1
         if file in self.damaged:
-            raise UserError(f"file {file} is cut short.")
+            raise DamagedRecordError(f"file {file} is cut short.")
         return np.array([file, variant or 0], np.uint64)
 
 
@@ -55,6 +55,16 @@ def test_damaged_file_is_named_once_and_replaced(caplog):
 def test_damaged_file_with_many_places_is_named_once_and_replaced(caplog):
     assert set(epochs(Pool([FILES[0], *[FILES[1]] * 40], Decoder({1})), 1)[0, :, 0]) == {0}
     assert len(caplog.messages) == 1
+
+
+def test_a_failing_disk_is_not_taken_for_a_damaged_file():
+    def decode(file, header, variant):
+        if file == 9:
+            raise UserError("Cannot read file 9: Input/output error.")
+        return np.zeros(2)
+
+    with pytest.raises(UserError, match="Input/output error"):
+        epochs(Pool(FILES, decode), 1)
 
 
 def test_fingerprint_follows_content_and_not_place(tmp_path):

@@ -12,6 +12,7 @@ from megatron_ernie.data.corpus import Progress
 from megatron_ernie.data.indexing.catalog import Item
 from megatron_ernie.data.streaming.classes import MediaClass
 from megatron_ernie.data.streaming.stream import ValidStream
+from megatron_ernie.errors import ignore, skipping
 from megatron_ernie.inference.model import Model
 from megatron_ernie.inference.request import Generation, Request
 from megatron_ernie.media.pixels import pixels_for
@@ -89,13 +90,14 @@ def _wishes(model: Model, validation: Validation) -> Iterator[Wish]:
         sources = (_pairs(model, each, target != "text") for each in validation.classes if each.name == name)
         pairs = dict(_in_turn(sources))
         for caption, item in list(pairs.items())[:count]:
-            if source != "text" and item:
-                request = Request(inputs=[item.file], temperature=0, max_tokens=TEXT_TOKENS)
-                yield Wish(name, request, _original(model, item), Content.of(caption))
-            elif source == "text":
-                size = f"{item.header.width}:{item.header.height}" if item and target != "audio" else None
-                request = _request(caption, target, size)  # type: ignore[arg-type]
-                yield Wish(name, request, Content.of(caption), item and _original(model, item))
+            with skipping(ignore):  # Scoring names damaged files.
+                if source != "text" and item:
+                    request = Request(inputs=[item.file], temperature=0, max_tokens=TEXT_TOKENS)
+                    yield Wish(name, request, _original(model, item), Content.of(caption))
+                elif source == "text":
+                    size = f"{item.header.width}:{item.header.height}" if item and target != "audio" else None
+                    request = _request(caption, target, size)  # type: ignore[arg-type]
+                    yield Wish(name, request, Content.of(caption), item and _original(model, item))
 
 
 def _in_turn(sources: Iterable[Iterable[T]]) -> list[T]:

@@ -11,12 +11,13 @@ from operator import itemgetter
 
 import numpy as np
 
-from megatron_ernie.data.cache import publishing, seal
+from megatron_ernie.data.cache import seal
 from megatron_ernie.data.curation.minhash import text_similarity
 from megatron_ernie.data.curation.notes import OFFSET_BITS, Note, Removal, Work
 from megatron_ernie.data.curation.pictures import look_alike
 from megatron_ernie.data.curation.sorting import ROW_BYTES, Blocks, read_between, sort_rows, write_rows
 from megatron_ernie.data.draws import DRAWS
+from megatron_ernie.files import publishing
 
 PARTITION_KEYS = 2**22
 MOST_PARTITIONS = 256

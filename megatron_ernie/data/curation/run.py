@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
-from megatron_ernie.data.cache import is_whole, publishing, read_manifest
+from megatron_ernie.data.cache import is_whole, read_manifest
 from megatron_ernie.data.curation.benchmarks import index_benchmarks
 from megatron_ernie.data.curation.classifier import Classifier
 from megatron_ernie.data.curation.duplicates import confirm_chunk, count_partitions, match_partition
@@ -23,7 +23,7 @@ from megatron_ernie.data.indexing.prepared import SHARDS, TOKENIZERS
 from megatron_ernie.data.indexing.preparing import write_manifest
 from megatron_ernie.data.indexing.sources import write_sources
 from megatron_ernie.errors import UserError
-from megatron_ernie.files import read_json
+from megatron_ernie.files import publishing, read_json
 from megatron_ernie.parallel.device import choose_device
 from megatron_ernie.parallel.world import World
 from megatron_ernie.tokenizers.bundle import open_tokenizers

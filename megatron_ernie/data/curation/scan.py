@@ -6,13 +6,14 @@ from typing import BinaryIO
 
 import numpy as np
 
-from megatron_ernie.data.cache import publishing, seal
+from megatron_ernie.data.cache import seal
 from megatron_ernie.data.curation.judge import Judge
 from megatron_ernie.data.curation.notes import OFFSET_BITS, Scanned, Work
 from megatron_ernie.data.curation.sorting import sort_rows, write_rows
 from megatron_ernie.data.curation.spans import Document, Span, read_span
 from megatron_ernie.data.draws import text_draw
 from megatron_ernie.errors import UserError
+from megatron_ernie.files import publishing
 
 
 def scan_chunk(work: Work, chunk: int) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple, TextIO
 
 import torch
 
-from megatron_ernie.data.cache import is_whole, publishing, seal
+from megatron_ernie.data.cache import is_whole, seal
 from megatron_ernie.data.curation.classifier import Classifier
 from megatron_ernie.data.curation.duplicates import copies_in, removal_of
 from megatron_ernie.data.curation.judge import text_digest
@@ -22,6 +22,7 @@ from megatron_ernie.data.curation.spans import Document, read_span
 from megatron_ernie.data.indexing.preparing import has_shard, write_shard
 from megatron_ernie.data.reading.records import Record
 from megatron_ernie.errors import UserError
+from megatron_ernie.files import publishing
 from megatron_ernie.tokenizers.bundle import Tokenizers, open_tokenizers
 
 REMOVED = "removed.jsonl"

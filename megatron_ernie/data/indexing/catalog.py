@@ -1,12 +1,11 @@
-"""One pass over the media, which finds their flaws and notes each file's header and a draw of its bytes.
+"""The first pass over media, which finds their flaws and notes each file's header and a draw of its bytes.
 
 A catalog is the only thing in the cache that holds paths. It stands for as long as no file behind it is touched.
 """
 
 import hashlib
 import json
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,17 +13,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_ernie.data.cache import Advance, Job, Manifest, provide, read_manifest
-from megatron_ernie.data.draws import DRAWS, digest, draw, text_draw
-from megatron_ernie.data.indexing import survey
-from megatron_ernie.data.indexing.shard import mapped
-from megatron_ernie.data.reading.decoding import reading
+from megatron_ernie.data.arrays import Folder, append
+from megatron_ernie.data.cache import Advance, Job, Manifest, Report, provide
+from megatron_ernie.data.damage import Damage
+from megatron_ernie.data.draws import DRAWS, draw, text_draw
+from megatron_ernie.data.indexing.stamps import stamp_groups
 from megatron_ernie.data.reading.records import Record, files_behind, read_records
+from megatron_ernie.errors import OnDamage, skipping
 from megatron_ernie.media.file import Header, MediaFile
 from megatron_ernie.sequence.shapes import Modality
 
-CATALOG_BYTES = 2**28
-"""Small tars and folders share a catalog, up to about this size."""
+_RECORDS_AT_ONCE = 4096
 
 
 class Item(NamedTuple):
@@ -61,7 +60,7 @@ class Described(NamedTuple):
 def describe(record: Record) -> Described:
     from megatron_ernie.media.probe import probe  # Text alone needs neither Pillow nor av.
 
-    parts = [part if isinstance(part, str) else Item(part, probe(part), _file_draw(part)) for part in record.parts]
+    parts = [part if isinstance(part, str) else Item(part, probe(part), file_draw(part)) for part in record.parts]
     caption = [""] * (record.paired and len(parts) == 1)
     speaker = text_draw(record.speaker) if record.speaker else 0
     return Described((*parts, *caption), record.paired, speaker, record.turns)
@@ -94,77 +93,64 @@ class RecordTally:
 
 @dataclass(frozen=True, eq=False)
 class Catalog:
-    folder: Path
+    folder: Folder
+    damage: Damage
     key: str
     """Names the records in their order."""
     content: int
     """The sum of their draws, which is the same in any order and however they are divided."""
     draw_range: tuple[int, int]
     modalities: Sequence[Modality]
-    size: int
-    """How many there are."""
-    has_chats: bool = False
+    has_chats: bool
+
+    @property
+    def size(self) -> int:
+        return self.damage.sound
 
     def record(self, number: int) -> Described:
-        begin, end = mapped(self, "offsets", "<i8")[number : number + 2].tolist()
-        return _parse(mapped(self, "records", "u1")[begin:end].tobytes())
+        return self._read(number, number + 1)[0]
 
     def records(self) -> Iterator[Described]:
-        with reading(self.folder), (self.folder / "records").open("rb") as file:
-            yield from map(_parse, file)
+        for first in range(0, self.size, _RECORDS_AT_ONCE):
+            yield from self._read(first, first + _RECORDS_AT_ONCE)
+
+    def _read(self, first: int, last: int) -> list[Described]:
+        offsets = self.folder.array("offsets", "<i8")[first : last + 1].tolist()
+        lines = self.folder.array("records", "u1")[offsets[0] : offsets[-1]].tobytes()
+        return list(map(_parse, lines.splitlines()))
 
 
-def open_catalogs(paths: Sequence[Path], cache: Path, report: Callable[[float], None]) -> list[Catalog]:
+def open_catalogs(paths: Sequence[Path], cache: Path, report: Report) -> list[Catalog]:
     """Of paths in `RECORD_FORMATS`. Those that the cache lacks are built, which reads every file."""
-    jobs, waiting, stamps, total = {}, [], [], 0
-    for number, path in enumerate(paths, 1):
-        stamp, size = _stamp(path)
-        waiting.append(path)
-        stamps.append(stamp)
-        total += size
-        # Each path decides by itself whether it ends a catalog, so a change in one leaves the others' as they are.
-        if number == len(paths) or draw(path.name, size) / DRAWS < size / CATALOG_BYTES:
-            jobs[cache / "catalogs" / digest(stamps)] = Job(total, partial(_fill, waiting, total))
-            waiting, stamps, total = [], [], 0
-    provide(jobs, report)
-    manifests = {entry: read_manifest(entry) for entry in jobs}
-    return [Catalog(entry, **manifest["summary"], size=manifest["size"]) for entry, manifest in manifests.items()]
+    groups = stamp_groups(paths, files_behind)
+    jobs = [Job(cache / "catalogs" / stamp, size, partial(_fill, own, size)) for own, stamp, size in groups]
+    folders = provide(jobs, report)
+    return [Catalog(each, Damage(**each.manifest["damage"]), **each.manifest["summary"]) for each in folders]
 
 
-def _stamp(path: Path) -> tuple[str, int]:
-    """What changes whenever the records of `path` do, and their files' bytes."""
-    hasher, size = hashlib.sha256(), 0
-    for file in files_behind(path):
-        with reading(file):
-            stat = file.stat()
-        is_young = stat.st_size and time.time() - stat.st_ctime <= survey.SETTLING_SECONDS
-        hasher.update(repr((str(file.absolute()), survey.marks(stat), is_young and _young_draw(file))).encode())
-        size += stat.st_size
-    return hasher.hexdigest(), size
-
-
-def _young_draw(path: Path) -> str:
-    with reading(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _file_draw(file: MediaFile) -> int:
+def file_draw(file: MediaFile) -> int:
     with file.open() as source:
         return int.from_bytes(hashlib.file_digest(source, "sha256").digest()[:8])  # type: ignore[call-overload]
 
 
 def _fill(paths: Sequence[Path], left: int, draft: Path, advance: Advance) -> Manifest:
-    tally, offsets = RecordTally(), [0]
+    tally, damage, offsets = RecordTally(), Damage(), [0]
     with (draft / "records").open("wb") as file:
-        for record in (describe(record) for path in paths for record in read_records(path)):
+        for record in (record for path in paths for record in damage.sift(path, partial(_describe_all, path))):
             tally.add(record)
             offsets.append(offsets[-1] + file.write(_line(record)))
             size = min(left, sum(item.file.size or item.file.path.stat().st_size for item in record.items))
             left -= size
             advance(size)
     advance(left)
-    np.array(offsets, "<i8").tofile(draft / "offsets")
-    return {"summary": tally.summary(), "size": len(offsets) - 1}
+    append(draft / "offsets", np.array(offsets, "<i8"))
+    return {"summary": tally.summary(), "damage": vars(damage)}
+
+
+def _describe_all(path: Path, on_damage: OnDamage) -> Iterator[Described]:
+    for record in read_records(path, on_damage):
+        with skipping(on_damage):
+            yield describe(record)
 
 
 def _line(record: Described) -> bytes:

@@ -5,26 +5,26 @@ in the same order: file by file, by the `content` of their surveys. Where shards
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from megatron_ernie.data.cache import Manifest, is_whole, publishing, read_manifest, seal
+from megatron_ernie.data.arrays import BLOCK, append
+from megatron_ernie.data.cache import Manifest, is_whole, read_manifest, seal
 from megatron_ernie.data.draws import digest, text_draw
 from megatron_ernie.data.indexing.catalog import Described, Item, RecordTally, describe
 from megatron_ernie.data.indexing.encoded import Encoders, MediaEncoder
-from megatron_ernie.data.indexing.index import TextWriter, in_batches
-from megatron_ernie.data.indexing.parts import ENCODED, TEXT, Tabulator, tokenizer_kind
-from megatron_ernie.data.indexing.prepared import SHARDS, TEXT_DRAWS, TOKENIZERS, VERSION, Contents
-from megatron_ernie.data.indexing.shard import append, token_type
+from megatron_ernie.data.indexing.media import ENCODED, TEXT, Tabulator, encoded_form, tokenizer_kind
+from megatron_ernie.data.indexing.prepared import PREPARED, SHARDS, TEXT_DRAWS, TOKENIZERS, Contents
+from megatron_ernie.data.indexing.shard import token_type
 from megatron_ernie.data.indexing.survey import TextTally
+from megatron_ernie.data.indexing.text import TextWriter, in_batches
 from megatron_ernie.data.reading.formats import MANIFEST
 from megatron_ernie.data.reading.records import Record
 from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.errors import UserError
-from megatron_ernie.files import sync, write_atomically
+from megatron_ernie.files import publishing, sync, writing
 from megatron_ernie.sequence.shapes import MODALITIES
 from megatron_ernie.tokenizers.chat import chat_fingerprint
 
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 BATCH_FILES = 64
 BATCH_FRAMES = 2**12
 """An encoder is called with this many files or frames, whichever comes first."""
+_NO_ROOM = "Name a writable folder with enough room."
 
 
 def write_shard(
@@ -51,7 +52,7 @@ def write_shard(
     """
     records: list[Described] = []
     texts, media = TextTally(), RecordTally()
-    with _writing(folder), publishing(folder / SHARDS / name) as draft:
+    with writing(folder, _NO_ROOM), publishing(folder / SHARDS / name) as draft:
         writer = TextWriter(draft, tokenizers.text, settings.dropout_variants if tokenizers.text.dropout else 1)
         for batch, text_draws in in_batches((text, texts.add(text)) for text in _texts(documents, records)):
             writer.add(batch, text_draws)
@@ -89,7 +90,8 @@ def estimate_bytes(documents: Iterable[str | Record], tokenizers: "Tokenizers", 
         size += variants * (width * len(ids) + 16 * len(texts)) + seeds.nbytes
     tabulator = Tabulator(tokenizers, settings.media_variants)
     size += sum(parts.nbytes + tokens.nbytes for _, parts, tokens in tabulator.batches(records))
-    return size + 2 * tabulator.values
+    size += 2 * tabulator.values
+    return size + 8 * size // BLOCK
 
 
 def write_manifest(folder: Path, names: Sequence[str], tokenizers: "Tokenizers") -> None:
@@ -98,7 +100,7 @@ def write_manifest(folder: Path, names: Sequence[str], tokenizers: "Tokenizers")
     for name in names:
         entry = read_manifest(folder / SHARDS / name)
         used = entry.pop("tokenizers", {})
-        if not has_shard(folder, name) or not used.items() <= own.items():
+        if not entry or not used.items() <= own.items():
             raise UserError(
                 f"{folder / SHARDS / name} is incomplete, or was written with other tokenizers. Delete it and prepare "
                 "the data again."
@@ -106,21 +108,11 @@ def write_manifest(folder: Path, names: Sequence[str], tokenizers: "Tokenizers")
         needed |= used.keys()
         entries.append(entry)
     fingerprints = {kind: own[kind] for kind in own if kind in needed}
-    contents = Contents.model_validate({"version": VERSION, "tokenizers": fingerprints, "shards": entries})
-    with _writing(folder):
+    contents = Contents.model_validate({"tokenizers": fingerprints, "shards": entries})
+    with writing(folder, _NO_ROOM):
         tokenizers.save(folder / TOKENIZERS)
-        sync(folder / SHARDS, *(folder / TOKENIZERS).rglob("*"))
-        write_atomically(folder / MANIFEST, contents.model_dump_json())
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        (folder / SHARDS).mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        cause = error.strerror or error
-        raise UserError(f"Cannot write in {folder}: {cause}. Name a writable folder with enough room.") from error
+        sync(*(folder / TOKENIZERS).rglob("*"))
+        PREPARED.write(folder / MANIFEST, contents)
 
 
 def _texts(documents: Iterable[str | Record], records: list[Described]) -> Iterator[str]:
@@ -144,12 +136,15 @@ def _write_media(draft: Path, records: Sequence[Described], encoder: MediaEncode
     with (draft / ENCODED).open("wb") as file:
         for batch, rows in tabulator.write(draft, records):
             items = [item for record in batch for item in record.items]
-            for files in _calls(items, rows[rows["kind"] != TEXT], variants):
-                file.writelines(array.data for array in encoder.encode(files))
+            for files in _calls(items, [row for row in rows if row["kind"] != TEXT], variants):
+                for (_, row, variant), array in zip(files, encoder.encode(files), strict=True):
+                    # A damaged file keeps its place, so that the stream skips it just where it would the raw one.
+                    row["damaged"][variant] = array is None
+                    file.write(np.zeros(*encoded_form(row, variant, encoder.tokenizers)) if array is None else array)
     return tabulator.summary()
 
 
-def _calls(items: Sequence[Item], rows: np.ndarray, variants: int) -> Iterator[list[tuple[Item, np.void, int]]]:
+def _calls(items: Sequence[Item], rows: Sequence[np.void], variants: int) -> Iterator[list[tuple[Item, np.void, int]]]:
     """Every variant of every file, in order."""
     files, frames = [], 0
     for item, row in zip(items, rows, strict=True):

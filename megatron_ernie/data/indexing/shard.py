@@ -5,44 +5,44 @@ among the shard's positions, and the index of its first token. A last row holds 
 n + 1 positions, since its end is a target too.
 """
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from megatron_ernie.data.reading.files import map_file
+from megatron_ernie.data.arrays import Array, Folder, append
+
+_ROW = np.dtype(("<i8", 2))
 
 
-@dataclass(frozen=True, eq=False)
-class Shard:
-    tokens: Path
-    dtype: str
-    table: Path
+class Shard(NamedTuple):
+    tokens: Array
+    table: Array
     positions: int
-    documents: int
 
+    @classmethod
+    def open(cls, folder: Folder, name: str, dtype: str, positions: int) -> "Shard":
+        """From what `ShardWriter.finish` returned."""
+        return cls(folder.array(f"{name}.tokens", dtype), folder.array(f"{name}.table", _ROW), positions)
 
-# Each map holds a file open, and a Mac allows a process only 256.
-@lru_cache(maxsize=32)
-def open_shard(shard: Shard) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Maps the token ids, and the table's two columns."""
-    table = map_file(shard.table, "<i8").reshape(-1, 2)
-    return map_file(shard.tokens, shard.dtype), table[:, 0], table[:, 1]
+    @property
+    def documents(self) -> int:
+        return len(self.table) - 1
 
+    def between(self, low: int, high: int) -> np.ndarray:
+        """The rows of the documents that have positions in [low, high), and one more."""
+        offsets = self.table.unchecked()[:, 0]
+        return self.table[max(offsets.searchsorted(low, "right") - 1, 0) : offsets.searchsorted(high, "left") + 1]
 
-@lru_cache(maxsize=64)
-def mapped(owner: Any, name: str, dtype: Any) -> np.ndarray:
-    """The file `name` in the `folder` of `owner`."""
-    return map_file(owner.folder / name, dtype)
+    def extents(self) -> np.ndarray:
+        """[documents, 2]: each one's first token, and its number of tokens."""
+        offsets, starts = self.table[:].T
+        return np.stack([starts[:-1], np.diff(offsets) - 1], axis=1)
 
-
-def documents_of(shard: Shard) -> tuple[np.ndarray, np.ndarray]:
-    """Each document's first token, and its number of tokens."""
-    _, offsets, starts = open_shard(shard)
-    return starts[:-1], np.diff(offsets) - 1
+    def ids(self, chosen: np.ndarray | slice = slice(None)) -> Iterator[np.ndarray]:
+        """Of each chosen document."""
+        return (self.tokens[start : start + length] for start, length in self.extents()[chosen].tolist())
 
 
 def token_type(vocab_size: int) -> str:
@@ -69,19 +69,5 @@ class ShardWriter:
         self.positions += int(sizes.sum())
 
     def finish(self) -> tuple[str, str, int]:
-        """Returns what `load_shards` needs to know of it."""
         append(self._table, np.array([self.positions, 0], "<i8"))
         return self.name, self.dtype, self.positions
-
-
-def load_shards(folder: Path, shards: Iterable[tuple[str, str, int]], sizes: Mapping[str, int]) -> list[Shard]:
-    """The finished shards of a folder whose files have those `sizes`."""
-    return [
-        Shard(folder / f"{name}.tokens", dtype, folder / f"{name}.table", positions, sizes[f"{name}.table"] // 16 - 1)
-        for name, dtype, positions in shards
-    ]
-
-
-def append(path: Path, values: np.ndarray) -> None:
-    with path.open("ab") as file:
-        file.write(values.tobytes())

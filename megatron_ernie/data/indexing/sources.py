@@ -1,28 +1,25 @@
 """A result with several sources: a prepared folder for each, and a list of them that stands in for `data.train`."""
 
-import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Annotated
 
-from pydantic import ValidationError
+from pydantic import Field
 
+from megatron_ernie.data.indexing.prepared import PREPARED, refuse_link
 from megatron_ernie.data.reading.formats import SOURCES
 from megatron_ernie.data.settings import DataSettings, SourceSettings
 from megatron_ernie.errors import UserError
-from megatron_ernie.files import read_json, write_atomically
 from megatron_ernie.settings import Settings
 
 
 class _Stored(Settings):
-    version: Literal[1]
-    sources: tuple[SourceSettings, ...]
+    sources: Annotated[tuple[SourceSettings, ...], Field(min_length=1)]
 
 
 def write_sources(folder: Path, sources: Sequence[SourceSettings]) -> None:
-    stored = _Stored(version=1, sources=tuple(source.model_dump() for source in sources))  # type: ignore[misc]
-    write_atomically(folder / SOURCES, json.dumps(stored.model_dump(), indent=2))
+    PREPARED.write(folder / SOURCES, {"sources": [source.model_dump() for source in sources]})
 
 
 def with_prepared_sources(settings: DataSettings) -> DataSettings:
@@ -58,10 +55,9 @@ def _expand(entries: Sequence[SourceSettings], weights_count: bool) -> Iterator[
 
 
 def _read(folder: Path) -> list[SourceSettings]:
-    try:
-        sources = _Stored.model_validate(read_json(folder / SOURCES)).sources
-    except ValidationError:
-        sources = ()
-    if not sources or not all(source.path.replace("-", "").isalnum() for source in sources):
-        raise UserError(f"{folder / SOURCES} is damaged, or of another version of megatron-ernie. Prepare it again.")
+    sources = PREPARED.read(folder / SOURCES).parse(_Stored).sources
+    for source in sources:
+        if not source.path.replace("-", "").isalnum():
+            raise PREPARED.damaged(folder / SOURCES, f"lists {source.path}, which is no folder of its own")
+        refuse_link(folder / source.path)
     return [source.model_copy(update={"path": str(folder / source.path)}) for source in sources]

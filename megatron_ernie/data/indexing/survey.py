@@ -1,23 +1,22 @@
-"""One pass over each file, which finds its flaws before any long work begins and names it by its content."""
+"""The first pass over text, which finds its flaws before any long work begins and names each file by its content."""
 
 import hashlib
-import os
-import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from megatron_ernie.data.cache import locked, publishing, read_manifest, write_manifest
+from megatron_ernie.data.cache import Advance, Job, Manifest, Report, provide
+from megatron_ernie.data.damage import Damage
 from megatron_ernie.data.draws import DRAWS, digest, draws, text_draw
-from megatron_ernie.data.reading.decoding import reading
+from megatron_ernie.data.indexing.stamps import stamp_groups
 from megatron_ernie.data.reading.formats import Format, format_of
 from megatron_ernie.data.reading.megatron import MegatronPair
 from megatron_ernie.data.reading.readers import read_documents
 
-# Some file systems keep times to 2 seconds, so a file this young could change again and keep its times.
-SETTLING_SECONDS = 2.0
+_REPORTED_CHARACTERS = 2**22
 
 
 class Survey(NamedTuple):
@@ -34,33 +33,39 @@ class Survey(NamedTuple):
 class DataFile(NamedTuple):
     path: Path
     survey: Survey
+    damage: Damage
 
 
-def survey_files(paths: Sequence[Path], text_key: str, record: Path, report: Callable[[float], None]) -> list[DataFile]:
-    """Surveys the files, except those that the cache entry `record` knows and that are untouched since.
+class TextTally:
+    """Makes the survey of some documents."""
 
-    `report` hears about how many of the files are done, fractions included.
-    """
-    files: list[DataFile] = []
-    settled = {}
-    with locked(record):
-        known = read_manifest(record)
-        for path in paths:
-            stamp, age = _stamp(path, text_key)
-            if stamp in known:
-                survey = Survey(*known[stamp])
-            elif format_of(path) is Format.MEGATRON:
-                survey = _survey_megatron(MegatronPair(path))
-            else:
-                survey = _survey_text(path, text_key, lambda share: report(len(files) + share))
-            if age > SETTLING_SECONDS:
-                settled[stamp] = survey
-            files.append(DataFile(path, survey))
-            report(len(files))
-        if settled.keys() != known.keys():
-            with publishing(record) as draft:
-                write_manifest(draft, settled)
-    return files
+    def __init__(self) -> None:
+        self._content, self.size, self._lowest, self._highest = hashlib.sha256(), 0, DRAWS, 0
+
+    def add(self, text: str) -> int:
+        """Counts a document, and returns its draw."""
+        draw = text_draw(text)
+        self._content.update(draw.to_bytes(8))
+        self.size += len(text)
+        self._lowest, self._highest = min(self._lowest, draw), max(self._highest, draw)
+        return draw
+
+    def survey(self) -> Survey:
+        return Survey(self._content.hexdigest(), self.size, (self._lowest, self._highest))
+
+
+def survey_files(lists: Sequence[Sequence[Path]], text_key: str, cache: Path, report: Report) -> dict[Path, DataFile]:
+    """All files of the lists. Only those are read that the cache does not know, or that were touched since."""
+    groups = [group for paths in lists for group in stamp_groups(paths, _files_behind)]
+    jobs = [
+        Job(cache / "surveys" / digest(stamp, text_key), size, partial(_fill, paths, text_key))
+        for paths, stamp, size in groups
+    ]
+    return {
+        path: DataFile(path, Survey(*survey), Damage(**damage))
+        for group, folder in zip(groups, provide(jobs, report), strict=True)
+        for path, (survey, damage) in zip(group.paths, folder.manifest["files"], strict=True)
+    }
 
 
 def megatron_draws(content: str, starts: np.ndarray) -> np.ndarray:
@@ -68,60 +73,47 @@ def megatron_draws(content: str, starts: np.ndarray) -> np.ndarray:
     return draws(int(content[:16], 16), starts)
 
 
-def _stamp(path: Path, text_key: str) -> tuple[str, float]:
-    """What changes whenever the file does, and the seconds since it last did."""
-    with reading(path):
-        parts = [path, MegatronPair(path).bin] if format_of(path) is Format.MEGATRON else [path]
-        stats = [part.stat() for part in parts]
-    stamp = digest(str(path.absolute()), text_key, list(map(marks, stats)))
-    return stamp, time.time() - max(stat.st_ctime for stat in stats)
+def _files_behind(path: Path) -> list[Path]:
+    return [path, MegatronPair(path).bin] if path.suffix.lower() == ".idx" else [path]
 
 
-def marks(stat: os.stat_result) -> tuple[int, int, int, int]:
-    # Tools such as `cp -p` and `rsync` restore the modification time, but nothing can restore the change time.
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+def _fill(paths: Sequence[Path], text_key: str, _: Path, advance: Advance) -> Manifest:
+    files = []
+    for path in paths:
+        damage = Damage()
+        if format_of(path) is Format.MEGATRON:
+            survey = _survey_megatron(MegatronPair(path), damage, advance)
+        else:
+            survey = _survey_text(path, text_key, damage, advance)
+        files.append((survey, vars(damage)))
+    return {"files": files}
 
 
-def _survey_text(path: Path, text_key: str, report: Callable[[float], None]) -> Survey:
-    tally, size = TextTally(), path.stat().st_size
-    for number, text in enumerate(read_documents(path, text_key), 1):
+def _survey_text(path: Path, text_key: str, damage: Damage, advance: Advance) -> Survey:
+    tally, size, reported = TextTally(), path.stat().st_size, 0
+    for text in damage.sift(path, partial(read_documents, path, text_key)):
         tally.add(text)
-        if number % 4096 == 0:
-            report(min(tally.survey().size / size, 1))
+        if min(tally.size, size) >= reported + _REPORTED_CHARACTERS:
+            reported += _REPORTED_CHARACTERS
+            advance(_REPORTED_CHARACTERS)
+    advance(size - reported)
     return tally.survey()
 
 
-class TextTally:
-    """Makes the survey of a text file from its documents."""
-
-    def __init__(self) -> None:
-        self._content, self._size, self._lowest, self._highest = hashlib.sha256(), 0, DRAWS, 0
-
-    def add(self, text: str) -> int:
-        """Counts a document, and returns its draw."""
-        draw = text_draw(text)
-        self._content.update(draw.to_bytes(8))
-        self._size += len(text)
-        self._lowest, self._highest = min(self._lowest, draw), max(self._highest, draw)
-        return draw
-
-    def survey(self) -> Survey:
-        return Survey(self._content.hexdigest(), self._size, (self._lowest, self._highest))
-
-
-def _survey_megatron(pair: MegatronPair) -> Survey:
-    hasher, size, extremes = hashlib.sha256(pair.dtype.str.encode()), 0, set()
+def _survey_megatron(pair: MegatronPair, damage: Damage, advance: Advance) -> Survey:
+    hasher, size, ids, own = hashlib.sha256(pair.dtype.str.encode()), 0, [], []
     for starts, _ in pair.documents():
         hasher.update(starts.tobytes())
-    for ids in pair.tokens():
-        hasher.update(ids.data)
-        size += len(ids)
-        extremes |= {int(ids.min()), int(ids.max())}
-    content = hasher.hexdigest()
-    draw_range = _range(megatron_draws(content, starts) for starts, _ in pair.documents())
-    return Survey(content, size, draw_range, (min(extremes), max(extremes)))
+        damage.sound += len(starts)
+    for chunk in pair.tokens():
+        hasher.update(chunk.data)
+        size += len(chunk)
+        ids += _extremes(chunk)
+        advance(chunk.nbytes)
+    for starts, _ in pair.documents():
+        own += _extremes(megatron_draws(hasher.hexdigest(), starts))
+    return Survey(hasher.hexdigest(), size, (min(own), max(own)), (min(ids), max(ids)))
 
 
-def _range(chunks: Iterable[np.ndarray]) -> tuple[int, int]:
-    extremes = [int(extreme) for chunk in chunks if len(chunk) for extreme in (chunk.min(), chunk.max())]
-    return min(extremes), max(extremes)
+def _extremes(values: np.ndarray) -> list[int]:
+    return [int(values.min()), int(values.max())] if len(values) else []

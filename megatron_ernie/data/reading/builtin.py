@@ -7,11 +7,11 @@ import json
 import sys
 import sysconfig
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from megatron_ernie.data.cache import locked, publishing
+from megatron_ernie.data.cache import Job, Manifest, provide
 from megatron_ernie.data.draws import digest
 
 NAME = "builtin:python"
@@ -48,13 +48,9 @@ def documents() -> Iterator[tuple[str, str]]:
 
 def builtin_corpus(cache: Path, text_key: str) -> Path:
     """The corpus as a file of JSON lines in the cache, written when it is first asked for."""
+    lines = (json.dumps({"name": name, text_key: text}) + "\n" for name, text in documents() if text.strip())
     entry = cache / "builtin" / digest(sys.version, sys.base_prefix, text_key)
-    with locked(entry):
-        if not entry.exists():
-            lines = (json.dumps({"name": name, text_key: text}) + "\n" for name, text in documents() if text.strip())
-            with publishing(entry) as draft:
-                (draft / "python.jsonl").write_text("".join(lines), encoding="utf-8")
-    return entry / "python.jsonl"
+    return _cached(entry / "python.jsonl", lambda path: path.write_text("".join(lines), encoding="utf-8"))
 
 
 def _shard(cache: Path, kind: str) -> Path:
@@ -62,8 +58,13 @@ def _shard(cache: Path, kind: str) -> Path:
 
     samples = {"images": synthetic.images, "clips": synthetic.clips, "sounds": synthetic.sounds}[kind]
     entry = cache / "builtin" / digest(kind, synthetic.VERSION)
-    with locked(entry):
-        if not entry.exists():
-            with publishing(entry) as draft:
-                synthetic.write_shard(draft / f"{kind}.tar", samples())
-    return entry / f"{kind}.tar"
+    return _cached(entry / f"{kind}.tar", lambda path: synthetic.write_shard(path, samples()))
+
+
+def _cached(file: Path, write: Callable[[Path], object]) -> Path:
+    def fill(draft: Path, _: object) -> Manifest:
+        write(draft / file.name)
+        return {}
+
+    provide([Job(file.parent, 1, fill)])[0].verify()
+    return file

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_ernie.data.cache import Advance, Job, Manifest, provide, read_manifest
+from megatron_ernie.data.arrays import Array, Folder, append
+from megatron_ernie.data.cache import Advance, Job, Manifest, provide
 from megatron_ernie.data.draws import DRAWS, digest
-from megatron_ernie.data.indexing.parts import AUDIO, CHAT, INTERLEAVED, TEXT, MediaShard
-from megatron_ernie.data.indexing.shard import append, mapped
+from megatron_ernie.data.indexing.media import AUDIO, CHAT, INTERLEAVED, TEXT, MediaShard
 from megatron_ernie.data.settings import Direction
 from megatron_ernie.data.streaming.plan import Plan, Rules, length_of
 from megatron_ernie.sequence.shapes import MODALITIES
@@ -57,9 +57,9 @@ class Selection(NamedTuple):
 class MediaClass:
     """Make it with `open_classes`."""
 
-    def __init__(self, selection: Selection, rules: Rules, folder: Path) -> None:
+    def __init__(self, selection: Selection, rules: Rules, folder: Folder) -> None:
         self.selection, self.rules, self.folder, self.name = selection, rules, folder, selection.name
-        manifest = read_manifest(folder)
+        manifest = folder.manifest
         self.counts: list[int] = manifest["counts"]
         """The documents of each turn."""
         self.totals: list[int] = manifest["totals"]
@@ -76,45 +76,52 @@ class MediaClass:
         """In an average epoch."""
         return -(-sum(self.totals) // len(self.totals))
 
-    def documents(self, turn: int) -> np.ndarray:
+    def documents(self, turn: int) -> Array:
         """Each one's `length`, the `shard` and `row` of its record, and its `number` among that record's."""
-        return mapped(self, f"documents{turn}", _DOCUMENT)
+        return self.folder.array(f"documents{turn}", _DOCUMENT)
+
+    def lengths(self, turn: int, rows: np.ndarray) -> np.ndarray:
+        return self.documents(turn).take(rows)["length"].astype(np.int64)
 
     def blocks(self, turn: int) -> tuple[int, np.ndarray]:
         """The documents in a block, and each block's positions."""
-        return _block_size(self.counts[turn]), mapped(self, f"blocks{turn}", "<i8")
+        return _block_size(self.counts[turn]), self.folder.array(f"blocks{turn}", "<i8")[:]
 
     def other_clip(self, part: np.void, choice: int) -> tuple[MediaShard, int] | None:
         """The shard and row of another clip of the speaker of `part`, if there is one. Any integer is a `choice`."""
-        voices = mapped(self, "voices", _VOICE)
-        keys = voices.view(f"S{_VOICE.itemsize}")
+        voices = self.folder.array("voices", _VOICE)
+        keys = voices.unchecked().view(f"S{_VOICE.itemsize}")
         speaker, own = (int(part[field]).to_bytes(8) for field in ("speaker", "item"))
         edges = speaker, speaker + own, speaker + own + b"\xff" * 8, speaker + b"\xff" * 16
-        begin, own_begin, own_end, end = keys.searchsorted(np.array(edges, keys.dtype)).tolist()
+        begin, own_begin, own_end, end = found = keys.searchsorted(np.array(edges, keys.dtype)).tolist()
+        for row in found:
+            voices[max(row - 1, 0) : row + 1]  # Checks what the search relied on.
         if not (others := end - begin - (own_end - own_begin)):
             return None
         place = begin + choice % others
-        voice = voices[place if place < own_begin else place + own_end - own_begin]
+        place += 0 if place < own_begin else own_end - own_begin
+        voice = voices[place : place + 1][0]
         return self.selection.shards[voice["shard"]], int(voice["row"])
 
 
 def open_classes(selections: Sequence[Selection], rules: Rules, cache: Path) -> list[MediaClass]:
     """Builds the tables that the cache lacks."""
-    folders = []
-    for shards, *choice in selections:
+    jobs = []
+    for selection in selections:
+        shards, *choice = selection
         # Sequence lengths in which all records fit share their tables.
         seq_len = min(rules.seq_len, max(shard.longest for shard in shards))
-        folders.append(cache / "classes" / digest([shard.key for shard in shards], choice, seq_len, *rules[1:]))
-    pairs = list(zip(selections, folders, strict=True))
-    provide({folder: Job(1, partial(_fill, selection, rules)) for selection, folder in pairs})
-    return [MediaClass(selection, rules, folder) for selection, folder in pairs]
+        key = digest([shard.key for shard in shards], choice, seq_len, *rules[1:])
+        jobs.append(Job(cache / "classes" / key, 1, partial(_fill, selection, rules)))
+    return [MediaClass(selection, rules, folder) for selection, folder in zip(selections, provide(jobs), strict=True)]
 
 
 def _fill(selection: Selection, rules: Rules, draft: Path, _: Advance) -> Manifest:
     records, left_out, needs = 0, [0] * rules.turns, set()
     for number, shard in enumerate(selection.shards):
-        rows = selection.rows(shard.parts())
-        parts = shard.parts()[rows]
+        table = shard.parts[:]
+        rows = selection.rows(table)
+        parts = table[rows]
         records += int((parts["place"] == 0).sum())
         for turn in range(rules.turns):
             (first, order, length), unfit = _documents(Plan(parts, selection.direction, turn, rules))

@@ -9,7 +9,7 @@ import numpy as np
 
 from megatron_ernie.data.draws import DRAWS, draws
 from megatron_ernie.data.indexing.encoded import Store, Wanted
-from megatron_ernie.data.indexing.parts import AUDIO, CHAT, INTERLEAVED, TEXT, VIDEO, MediaShard, part_type
+from megatron_ernie.data.indexing.media import AUDIO, CHAT, INTERLEAVED, TEXT, VIDEO, MediaShard, part_type
 from megatron_ernie.data.streaming import compose
 from megatron_ernie.data.streaming.plan import Plan, Step
 from megatron_ernie.data.streaming.windows import Pick
@@ -27,6 +27,7 @@ class Outline(NamedTuple):
     voice: Wanted | None
 
     def wanted(self) -> Iterator[Wanted]:
+        """Its own files, and then the voice."""
         for step in self.steps:
             if step.kind != TEXT:
                 yield Wanted(self.shard, self.parts[step.place], step.variant)
@@ -45,7 +46,10 @@ class Composer:
     voice_dropout: float = 0.0
 
     def documents(self, sequences: Sequence[Sequence[Pick]], level: float) -> list[list[Document]]:
-        """At `level` 1.3, a generated picture has the bits of the series' tokenizer 2 with chance 0.3, else of 1."""
+        """At `level` 1.3, a generated picture has the bits of the series' tokenizer 2 with chance 0.3, else of 1.
+
+        A document with a damaged file is left out.
+        """
         planned = iter(_plan([pick for picks in sequences for pick in picks]))
         outlines = [[self._outline(pick, *next(planned)) for pick in picks] for picks in sequences]
         arrays = iter(self.store.fetch([each for row in outlines for outline in row for each in outline.wanted()]))
@@ -60,10 +64,16 @@ class Composer:
             voice = Wanted(clip[0], clip[0].record(clip[1])[0], steps[-1].variant)
         return Outline(shard, parts, steps, seeds, voice)
 
-    def _sequence(self, outlines: Sequence[Outline], arrays: Iterator[np.ndarray], level: float) -> list[Document]:
-        drafts = [
-            [self._part(outline, number, arrays, level) for number in range(len(outline.steps))] for outline in outlines
-        ]
+    def _sequence(
+        self, outlines: Sequence[Outline], arrays: Iterator[np.ndarray | None], level: float
+    ) -> list[Document]:
+        drafts = []
+        for outline in outlines:
+            files = {number: next(arrays) for number, step in enumerate(outline.steps) if step.kind != TEXT}
+            voice = next(arrays) if outline.voice else None
+            if all(array is not None for array in files.values()):
+                numbers = range(len(outline.steps))
+                drafts.append([self._part(outline, number, files.get(number), voice, level) for number in numbers])
         # Pictures are quantised by the sequence. By the batch, rounding could depend on the number of ranks.
         drawings = [part for draft in drafts for part in draft if isinstance(part, compose.Drawing)]
         vision = self.store.tokenizers.vision
@@ -71,19 +81,15 @@ class Composer:
         return [[next(drawn) if isinstance(part, compose.Drawing) else part for part in draft] for draft in drafts]
 
     def _part(
-        self, outline: Outline, number: int, arrays: Iterator[np.ndarray], level: float
+        self, outline: Outline, number: int, array: np.ndarray | None, voice: np.ndarray | None, level: float
     ) -> Part | compose.Drawing:
         step, seed, vision = outline.steps[number], outline.seeds[number], self.store.tokenizers.vision
         is_followed = number + 1 < len(outline.steps)
-        if step.kind == TEXT and outline.parts["group"][0] >= CHAT:
-            tokens = outline.shard.tokens(outline.parts["start"][step.place], step.size)
-            return Piece(tokens.astype(np.int64), step.length, step.generated)
-        if step.kind == TEXT:
-            is_prompt = step.dropped or (is_followed and outline.parts["group"][0] != INTERLEAVED)
-            return self._text(outline, step, trained=not is_prompt)
-        encoded = next(arrays)[: step.size]
+        if array is None:
+            return self._text(outline, step, is_followed)
+        encoded = array[: step.size]
         if step.kind == AUDIO:
-            return Spoken(encoded, next(arrays) if outline.voice else None) if step.generated else Heard(encoded)
+            return Spoken(encoded, voice) if step.generated else Heard(encoded)
         assert vision
         if not step.generated:
             return compose.seen(encoded, vision.shape, step.kind == VIDEO)
@@ -92,18 +98,21 @@ class Composer:
         noise = compose.Noise(seed, self.bit_flips, self.hidden_frames)
         return compose.Drawing(encoded, step.kind == VIDEO, int(level) + (seed < level % 1 * DRAWS), is_followed, noise)
 
-    def _text(self, outline: Outline, step: Step, trained: bool) -> Piece:
-        tokenizer = self.store.tokenizers.text
-        ids = outline.shard.tokens(outline.parts["start"][step.place], step.size)
+    def _text(self, outline: Outline, step: Step, is_followed: bool) -> Piece:
+        tokenizer, group = self.store.tokenizers.text, int(outline.parts["group"][0])
+        ids = outline.shard.tokens(int(outline.parts["start"][step.place]), step.size)
+        if group >= CHAT:
+            return Piece(ids.astype(np.int64), step.length, step.generated)
+        is_prompt = step.dropped or (is_followed and group != INTERLEAVED)
         whole = compose.text(ids, tokenizer.start_id, tokenizer.end_id)
-        return Piece(whole.tokens[step.begin :], step.length, trained)
+        return Piece(whole.tokens[step.begin :], step.length, not is_prompt)
 
 
 def _plan(picks: Sequence[Pick]) -> list[tuple[MediaShard, np.ndarray, list[Step]]]:
     """Each one's shard, record and steps. A plan for many records costs little more than for one."""
     groups = defaultdict(list)
     for place, (source, turn, row, _) in enumerate(picks):
-        _, number, _, own, first = source.documents(turn)[row].tolist()
+        _, number, _, own, first = source.documents(turn)[row : row + 1].item()
         shard = source.selection.shards[own]
         groups[source, turn, shard.variants].append((place, shard, shard.record(first), number))
     planned = {}

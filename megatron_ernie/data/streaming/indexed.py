@@ -3,9 +3,10 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from megatron_ernie.data.cache import cache_folder
 from megatron_ernie.data.draws import draw
 from megatron_ernie.data.indexing.shard import Shard
 from megatron_ernie.data.settings import DataSettings
@@ -42,12 +43,16 @@ class IndexedCorpus:
     composer: Composer
     """For validation."""
     settings: DataSettings
-    cache: Path
-    fingerprint: str = ""
+    fingerprint: str
     """Changes with the training documents, their tokens or their weights, and not with paths, times or formats."""
-    valid_fingerprint: str = ""
+    valid_fingerprint: str
     """The same for `data.valid`."""
-    _valid_streams: dict[tuple[int, int], ValidStream | None] = field(default_factory=dict)
+    damaged: int
+    """The records of `data.train` that indexing skipped."""
+
+    @property
+    def cache(self) -> Path:
+        return cache_folder(self.settings.cache_dir)
 
     @property
     def train_tokens(self) -> int:
@@ -111,12 +116,6 @@ class IndexedCorpus:
         return TrainStream(MixedText(texts, seq_len), windows, shape, replace(self.composer, **noise))
 
     def valid_stream(self, seq_len: int, mtp_depth: int) -> ValidStream | None:
-        """Made once, however often a run validates."""
-        if (seq_len, mtp_depth) not in self._valid_streams:
-            self._valid_streams[seq_len, mtp_depth] = self._pack_valid(seq_len, mtp_depth)
-        return self._valid_streams[seq_len, mtp_depth]
-
-    def _pack_valid(self, seq_len: int, mtp_depth: int) -> ValidStream | None:
         classes = open_classes(self.valid_selections, Rules(seq_len), self.cache)
         is_empty = not any(shard.positions for shard in self.valid) and not any(each.positions for each in classes)
         for each in classes:

@@ -5,7 +5,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_ernie.data.indexing.parts import CHAT, INTERLEAVED, MediaShard
+from megatron_ernie.data.indexing.media import CHAT, INTERLEAVED, MediaShard
 from megatron_ernie.data.indexing.shard import Shard
 from megatron_ernie.data.settings import Direction, SourceSettings
 from megatron_ernie.data.streaming.classes import MediaClass, Selection

@@ -16,17 +16,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from megatron_ernie.data.arrays import Array
 from megatron_ernie.data.draws import draw, draws, shuffled
-from megatron_ernie.data.indexing.shard import Shard, open_shard
+from megatron_ernie.data.indexing.shard import Shard
 
 # Nearly every sequence of a large corpus packs a new window, so larger windows cost time in proportion.
 WINDOW_SEQUENCES = 64
 
 
 class Span(NamedTuple):
-    """The positions [begin, end) of the document `ids`, which has len(ids) + 1 of them."""
+    """The positions [begin, end) of the document `tokens[first : first + size]`, which has size + 1 of them."""
 
-    ids: np.ndarray
+    tokens: Array
+    first: int
+    size: int
     begin: int
     end: int
 
@@ -54,11 +57,10 @@ class _Documents:
             shard = bisect_right(self._edges, wrapped) - 1
             low = wrapped - self._edges[shard]
             high = min(low + end - begin, self.shards[shard].positions)
-            _, offsets, starts = open_shard(self.shards[shard])
-            first, last = offsets.searchsorted(low, "right") - 1, offsets.searchsorted(high, "left")
-            left, right = offsets[first:last], offsets[first + 1 : last + 1]
+            offsets, starts = self.shards[shard].between(low, high).T
+            left, right = offsets[:-1], offsets[1:]
             inside = np.maximum(left, low) - left, np.minimum(right, high) - left
-            parts.append(np.stack([np.full(last - first, shard), starts[first:last], right - left - 1, *inside], 1))
+            parts.append(np.stack([np.full(len(left), shard), starts[:-1], right - left - 1, *inside], 1))
             begin += high - low
         return np.concatenate(parts)
 
@@ -83,7 +85,7 @@ class Tape:
             yield from self.read(number * self._length + low, number * self._length + high)
 
     def read(self, begin: int, end: int) -> Iterator[Span]:
-        """What lies at the positions [begin, end) of the tape. A span keeps a file open, so do not collect them."""
+        """What lies at the positions [begin, end) of the tape."""
         window_size = WINDOW_SEQUENCES * self._length
         while begin < end:
             epoch, epoch_begin, _ = self._epoch_at(begin)
@@ -91,9 +93,10 @@ class Tape:
             rows, edges = self._window(epoch, epoch_begin, begin // window_size)
             first, last = edges.searchsorted(begin, "right") - 1, edges.searchsorted(end, "left")
             for edge, row in zip(edges[first:last].tolist(), rows[first:last].tolist(), strict=False):
-                shard, start, tokens, low, high = row
-                ids = open_shard(documents.shards[shard])[0][start : start + tokens]
-                span = Span(ids, low + begin - edge, min(high, low + end - edge))
+                shard, start, size, low, high = row
+                span = Span(
+                    documents.shards[shard].tokens, start, size, low + begin - edge, min(high, low + end - edge)
+                )
                 begin += span.end - span.begin
                 yield span
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_ernie.data.draws import uniform
-from megatron_ernie.data.indexing.parts import AUDIO, CHAT, IMAGE, INTERLEAVED, REPLY, TEXT, VIDEO
+from megatron_ernie.data.indexing.media import AUDIO, CHAT, IMAGE, INTERLEAVED, REPLY, TEXT, VIDEO
 from megatron_ernie.data.settings import Direction
 from megatron_ernie.sequence.document import Seen
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from megatron_ernie.data.streaming.classes import MediaClass
 from megatron_ernie.data.streaming.documents import Composer
 from megatron_ernie.data.streaming.packing import MixedText, Span, Tape, take_turns
 from megatron_ernie.data.streaming.windows import Pick, Windows, spread_evenly
-from megatron_ernie.sequence.batch import Batch
+from megatron_ernie.sequence.batch import Batch, Tally
 from megatron_ernie.sequence.document import Document, Piece
 from megatron_ernie.sequence.layout import lay_out
 
@@ -29,36 +30,51 @@ class Shape(NamedTuple):
     end_id: int
 
 
+class _Row(NamedTuple):
+    """What one sequence holds."""
+
+    picks: Sequence[Pick] = ()
+    spans: Iterable[Span] = ()
+
+
 class Stream(ABC):
     def __init__(self, shape: Shape, composer: Composer | None) -> None:
         self._shape, self._composer = shape, composer
         self._start, self._end = np.array([shape.start_id]), np.array([shape.end_id])
 
     def batch(self, samples: Sequence[int], level: float = 0.0) -> Batch:
-        """One row for each sample number, on the CPU. The number -1 gives a row of padding."""
-        return lay_out(self.documents(samples, level), self._shape.seq_len, self._shape.mtp_depth)
+        """On the CPU: a row for each sample number, then any further rows of theirs. The number -1 gives padding."""
+        documents, tally = self._load(samples, level)
+        return replace(lay_out(documents, self._shape.seq_len, self._shape.mtp_depth), tally=tally)
 
     def documents(self, samples: Sequence[int], level: float = 0.0) -> list[list[Piece | Document]]:
-        """What each sample holds. `level` is the place in the series of vision tokenizers, fractions included."""
-        if min(samples, default=0) < PADDING:
-            raise IndexError(f"There is no sample {min(samples)}.")
-        contents = [((), ()) if sample == PADDING else self._contents(int(sample)) for sample in samples]
-        picks = [picks for picks, _ in contents]
-        media = self._composer.documents(picks, level) if self._composer else [[] for _ in picks]
-        return [[*documents, *map(self._piece, spans)] for documents, (_, spans) in zip(media, contents, strict=True)]
+        """What each row holds. `level` is the place in the series of vision tokenizers, fractions included."""
+        return self._load(samples, level)[0]
 
     @abstractmethod
-    def _contents(self, sample: int) -> tuple[Sequence[Pick], Iterable[Span]]: ...
+    def _rows(self, sample: int) -> list[_Row]: ...
+
+    def _load(self, samples: Sequence[int], level: float) -> tuple[list[list[Piece | Document]], Tally | None]:
+        if min(samples, default=0) < PADDING:
+            raise IndexError(f"There is no sample {min(samples)}.")
+        own = [[_Row()] if sample == PADDING else self._rows(int(sample)) for sample in samples]
+        rows = [each[0] for each in own] + [row for each in own for row in each[1:]]
+        if not self._composer:
+            return [list(map(self._piece, row.spans)) for row in rows], None
+        media, records = (
+            self._composer.documents([row.picks for row in rows], level),
+            sum(len(row.picks) for row in rows),
+        )
+        tally = Tally(records, records - sum(map(len, media)))
+        return [[*documents, *map(self._piece, row.spans)] for documents, row in zip(media, rows, strict=True)], tally
 
     def _piece(self, span: Span) -> Piece:
         """Position i of a document reads entry i of (start id, tokens, end id), and predicts those after it."""
-        ids, begin, end = span
+        tokens, first, size, begin, end = span
         reach = end + self._shape.mtp_depth
-        parts = [self._start, ids[:reach]] if begin == 0 else [ids[begin - 1 : reach]]
-        if reach > len(ids):
-            parts.append(self._end)
+        ids = tokens[first + max(begin - 1, 0) : first + min(reach, size)]
         # Always a copy: a view would keep its shard's file open.
-        return Piece(np.concatenate(parts), end - begin)
+        return Piece(np.concatenate([*[self._start] * (begin == 0), ids, *[self._end] * (reach > size)]), end - begin)
 
 
 class TrainStream(Stream):
@@ -68,11 +84,13 @@ class TrainStream(Stream):
         super().__init__(shape, composer if windows else None)
         self._text, self._windows = text, windows
 
-    def _contents(self, sample: int) -> tuple[Sequence[Pick], Iterable[Span]]:
+    def _rows(self, sample: int) -> list[_Row]:
         if not self._windows:
-            return (), self._text.read(sample * self._shape.seq_len, (sample + 1) * self._shape.seq_len)
-        picks, ranges = self._windows.sequence(sample)
-        return picks, (span for begin, end in ranges for span in self._text.read(begin, end))
+            return [_Row((), self._text.read(sample * self._shape.seq_len, (sample + 1) * self._shape.seq_len))]
+        return [
+            _Row(picks, [span for begin, end in ranges for span in self._text.read(begin, end)])
+            for picks, ranges in self._windows.sample(sample)
+        ]
 
 
 class ValidStream(Stream):
@@ -88,30 +106,30 @@ class ValidStream(Stream):
         classes: Sequence[MediaClass] = (),
         composer: Composer | None = None,
     ) -> None:
-        super().__init__(shape, composer)
+        super().__init__(shape, composer if classes else None)
         self._tape = Tape([shards], shape.seq_len, seed=0)
         self._positions = sum(shard.positions for shard in shards)
         self._text_sequences = -(-self._positions // shape.seq_len)
         self._media, self._leading = _pack_all(classes, shape.seq_len)
         self.sequences = self._text_sequences + len(self._media)
 
-    def _contents(self, sample: int) -> tuple[Sequence[Pick], Iterable[Span]]:
+    def _rows(self, sample: int) -> list[_Row]:
         if sample >= self.sequences:
             raise IndexError(f"There is no sample {sample} among {self.sequences} validation sequences.")
         # First come a sequence of text and those that hold every class, however small. Then both take turns.
         text = min(1, self._text_sequences)
         if sample < text:
-            return (), self._text(sample)
+            return [self._text(sample)]
         if sample < (head := text + self._leading):
-            return self._media[sample - text], ()
+            return [_Row(self._media[sample - text])]
         is_text, number = take_turns(sample - head, self._text_sequences - text, self.sequences - head)
-        return ((), self._text(text + number)) if is_text else (self._media[self._leading + number], ())
+        return [self._text(text + number) if is_text else _Row(self._media[self._leading + number])]
 
-    def _text(self, number: int) -> Iterable[Span]:
+    def _text(self, number: int) -> _Row:
         length = self._shape.seq_len
         full = self._positions // length
         begin = (spread(number, full) if number < full else number) * length
-        return self._tape.read(begin, min(begin + length, self._positions))
+        return _Row((), self._tape.read(begin, min(begin + length, self._positions)))
 
 
 def _pack_all(classes: Sequence[MediaClass], seq_len: int) -> tuple[list[list[Pick]], int]:
@@ -121,7 +139,7 @@ def _pack_all(classes: Sequence[MediaClass], seq_len: int) -> tuple[list[list[Pi
         for number, source in enumerate(classes)
         for row, seed in enumerate(draws(number, np.arange(source.counts[0])).tolist())
     ]
-    lengths = [length for source in classes for length in source.documents(0)["length"].tolist()]
+    lengths = [length for source in classes for length in source.documents(0)[:]["length"].tolist()]
     packed = spread_evenly(lengths, -(-sum(lengths) // seq_len), seq_len)
     leading: list[list[Pick]] = []
     others: list[list[Pick]] = []

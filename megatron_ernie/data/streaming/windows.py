@@ -4,10 +4,11 @@ Each class is an endless tape of shuffled epochs. The stream is divided into win
 takes from each tape the documents whose middle lies in its n-th stretch. They are spread over the window's sequences,
 largest first, and text fills the gaps. So the text before a window is all positions before it minus the media's,
 and a window is packed knowing nothing of the others.
+
+No window of a useful size is sure to fit. One that does not gets further sequences, which go with some of its samples.
 """
 
 import heapq
-import logging
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -21,8 +22,6 @@ import numpy as np
 from megatron_ernie.data.draws import draw, draws, spread
 from megatron_ernie.data.streaming.classes import MediaClass
 
-log = logging.getLogger(__name__)
-
 WINDOW_DOCUMENTS = 256
 """A window has room for about this many of the longest documents, so that one more or less hardly matters."""
 WINDOW_SEQUENCES = (16, 256)
@@ -33,10 +32,6 @@ LONG_SEQUENCE = 8192
 
 _RANKS, _SEEDS = 2**61, 2**62
 """Where the draws for documents begin among those of an epoch."""
-_OVERFLOW = (
-    "%d of %d documents found no room in a window of %d sequences, and miss this epoch. That may recur without another "
-    "warning. A seq_len over %d, or more text in the mixture, leaves more room."
-)
 
 
 class Pick(NamedTuple):
@@ -86,7 +81,7 @@ class MediaTape:
         rows = order[first : edges.searchsorted(high), None] * size + np.arange(size)
         rows = np.take_along_axis(rows, draws(key, _RANKS + rows).argsort(axis=1), axis=1)
         rows = rows[rows < self.source.counts[turn]]
-        return rows, np.append(0, self.source.documents(turn)["length"][rows].astype(np.int64)).cumsum() + edges[first]
+        return rows, np.append(0, self.source.lengths(turn, rows)).cumsum() + edges[first]
 
     def _shuffle_blocks(self, turn: int, key: int) -> tuple[int, np.ndarray, np.ndarray]:
         size, positions = self.source.blocks(turn)
@@ -129,19 +124,22 @@ class Windows:
         self._excess = sum(tape.take(first, first)[2] - first for tape, _, first in classes)
         self._size = self._choose_size()
         self._window = lru_cache(maxsize=4)(self._pack)
-        self._has_overflowed = False
 
     @property
     def fill(self) -> float:
         """The share of the positions that are not padding."""
         return self._size / (self.sequences * self._seq_len)
 
-    def sequence(self, number: int) -> Packed:
+    def sample(self, number: int) -> list[Packed]:
+        """One sequence, or seldom more."""
         window, place = divmod(number, self.sequences)
-        # Neighbours in the packing hold documents of the same sizes, so a step should not get them together.
         picks, sequences = self._window(window)
-        numbers, text = sequences[spread((place + window) % self.sequences, self.sequences)]
-        return Packed([Pick(self._classes[own].tape.source, *rest) for own, *rest in picks.T[numbers].tolist()], text)
+        # Neighbours in the packing hold documents of the same sizes, so a step should not get them together.
+        first = spread((place + window) % self.sequences, self.sequences)
+        return [
+            Packed([Pick(self._classes[own].tape.source, *rest) for own, *rest in picks.T[numbers].tolist()], text)
+            for numbers, text in sequences[first :: self.sequences]
+        ]
 
     def _choose_size(self) -> int:
         """The real positions of a window: all of them, or the most that a few trial windows leave room for."""
@@ -160,7 +158,7 @@ class Windows:
         for window in range(TRIAL_WINDOWS):
             _, lengths, _, text = self._contents(window, size)
             total = sum(lengths) + (0 if self._text_yields(size) else text)
-            if total > room or sum(map(len, self._place(lengths, 0))) < len(lengths):
+            if total > room or len(self._place(lengths, 0)) > self.sequences:
                 return False
         return True
 
@@ -187,14 +185,13 @@ class Windows:
         own = count // self._seq_len // 2 if self._seq_len >= LONG_SEQUENCE else 0
         # The text starts at a whole sequence of its tape, and comes round to what lies before that.
         done, shift, packed = 0, -begin % self._seq_len if own else 0, []
-        for numbers in self._place(lengths, own):
+        placed = self._place(lengths, own)
+        placed += [[] for _ in range(len(placed), -(-(sum(lengths) + count) // self._seq_len))]
+        for numbers in placed:
             gap = min(self._seq_len - sum(map(lengths.__getitem__, numbers)), count - done)
             ranges = [(begin + low, begin + high) for low, high in _wrap(done + shift, gap, count)]
             packed.append((numbers, ranges))
             done += gap
-        if (missing := len(lengths) - sum(len(numbers) for numbers, _ in packed)) and not self._has_overflowed:
-            self._has_overflowed = True
-            log.warning(_OVERFLOW, missing, len(lengths), self.sequences, self._seq_len)
         return picks, packed
 
     def _place(self, lengths: Sequence[int], empty: int) -> list[list[int]]:
@@ -221,14 +218,16 @@ def spread_evenly(lengths: Sequence[int], sequences: int, seq_len: int) -> list[
 
 
 def _pack_tightly(lengths: Sequence[int], sequences: int, seq_len: int) -> list[list[int]]:
-    """Each document, largest first, goes to the fullest sequence that has room. With none, it misses this epoch."""
+    """Each document, largest first, goes to the fullest sequence that has room. With none, it opens a further one."""
     placed: list[list[int]] = [[] for _ in range(sequences)]
     rooms = [(seq_len, sequence) for sequence in range(sequences)]
     for number in _largest_first(lengths):
-        if (tightest := bisect_left(rooms, (lengths[number], 0))) < sequences:
-            room, sequence = rooms.pop(tightest)
-            insort(rooms, (room - lengths[number], sequence))
-            placed[sequence].append(number)
+        if (tightest := bisect_left(rooms, (lengths[number], 0))) == len(rooms):
+            rooms.append((seq_len, len(placed)))
+            placed.append([])
+        room, sequence = rooms.pop(tightest)
+        insort(rooms, (room - lengths[number], sequence))
+        placed[sequence].append(number)
     return placed
 
 

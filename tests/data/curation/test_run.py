@@ -112,7 +112,7 @@ def test_a_run_on_the_result_has_the_tokenizer_and_the_losses_of_one_on_the_raw_
 def test_a_result_of_several_sources_is_evaluated_and_inspected_as_all_of_them(texts):
     prepare([{"path": "a.jsonl", "weight": 2}, {"path": "test.jsonl", "weight": 1}], **OFF)
     tokenizer = open_tokenizers(Path("out/tokenizers")).text
-    raw, ready = (HeldOut(paths, "text", None).count_bytes(tokenizer) for paths in (["a.jsonl", "test.jsonl"], ["out"]))
+    raw, ready = (HeldOut(paths, "text", None).text_size(tokenizer) for paths in (["a.jsonl", "test.jsonl"], ["out"]))
     assert raw == ready
     found = {each["path"]: each["documents"] for each in inspect_files("out", "text", pytest.fail)}
     assert found == {"out/0-a": len(lines_of("a.jsonl")), "out/1-test": len(lines_of("test.jsonl"))}

@@ -3,25 +3,28 @@ import os
 import resource
 import shutil
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from megatron_ernie.data.cache import read_manifest, seal
+from megatron_ernie.data.arrays import CHECKSUMS, write_checksums
 from megatron_ernie.data.held_out import HeldOut
+from megatron_ernie.data.indexing.prepared import PREPARED, Prepared
 from megatron_ernie.data.indexing.preparing import estimate_bytes, has_shard, write_manifest, write_shard
 from megatron_ernie.data.indexing.shard import ShardWriter
+from megatron_ernie.data.indexing.sources import write_sources
 from megatron_ernie.data.reading.files import find_files
 from megatron_ernie.data.reading.formats import RECORD_FORMATS, format_of
 from megatron_ernie.data.reading.readers import read_documents
 from megatron_ernie.data.reading.records import read_records
-from megatron_ernie.data.settings import DataSettings
+from megatron_ernie.data.settings import DataSettings, SourceSettings
 from megatron_ernie.errors import UserError
 from megatron_ernie.tokenizers.bundle import Tokenizers, open_tokenizers
 from megatron_ernie.tokenizers.settings import TextTokenizerSettings
 from megatron_ernie.tokenizers.text import train_text_tokenizer
 from tests.data.media import FakeCodec, FakeVision, assert_same, fakes, index_media
-from tests.data.support import START, CharacterTokenizer, corpus, write_jsonl
+from tests.data.support import START, CharacterTokenizer, corpus, flip, write_jsonl
 from tests.support.media_model import random_tokenizers
 
 SETTINGS = DataSettings(train="unused")
@@ -94,7 +97,7 @@ def test_prepared_text_validates_as_its_raw_files_with_the_tokenizer_that_it_car
     tokenizers = open_tokenizers(corpus(folder).prepared_tokenizer("text").parent)
     both = [HeldOut([str(path)], "text", None) for path in (tmp_path / "raw", tmp_path / "read?")]
     assert_same(*(each.batch(range(each.sequences)) for each in (data.stream(tokenizers, 64) for data in both)))
-    assert both[1].count_bytes(tokenizers.text) == len("".join(texts).encode())
+    assert both[1].text_size(tokenizers.text)[1] == len("".join(texts).encode())
 
 
 @pytest.mark.parametrize(
@@ -156,9 +159,9 @@ def test_an_interrupted_shard_leaves_nothing_and_an_unfinished_folder_is_refused
 
 
 def edit(folder, change):
-    contents = json.loads((folder / "prepared.json").read_text())
+    contents = PREPARED.read(folder / "prepared.json").content
     change(contents)
-    (folder / "prepared.json").write_text(json.dumps(contents))
+    PREPARED.write(folder / "prepared.json", contents)
 
 
 def move_out(path):
@@ -175,7 +178,9 @@ def move_out(path):
         (lambda folder: move_out(folder / "tokenizers/text"), "text is a link"),
         (lambda folder: edit(folder, lambda it: it["shards"][0].update(name="../shards/0000")), "shards.0.name"),
         (lambda folder: edit(folder, lambda it: it["shards"][0]["shards"][1].insert(0, "/a")), "shards.0.shards.1"),
-        (lambda folder: edit(folder, lambda it: it.update(version=2)), "another version"),
+        (lambda folder: edit(folder, lambda it: it["shards"][0]["bytes"].update({"../0037/parts": 8})), "is missing"),
+        (lambda folder: replace(PREPARED, version=2).write(folder / "prepared.json", {}), "a newer megatron-ernie"),
+        (lambda folder: flip(folder / "prepared.json", 130), r"damaged: .*prepared\.json"),
     ],
 )
 def test_damage_and_ways_out_of_the_folder_are_refused_at_once(prepared, damage, cause):
@@ -184,25 +189,45 @@ def test_damage_and_ways_out_of_the_folder_are_refused_at_once(prepared, damage,
         corpus(prepared)
 
 
+def test_a_source_that_is_a_link_out_of_its_result_is_refused(original, tmp_path):
+    (tmp_path / "web").symlink_to(original)
+    write_sources(tmp_path, [SourceSettings(path="web")])
+    with pytest.raises(UserError, match="web is a link"):
+        corpus(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [*(f"0000/{name}" for name in ("train0.tokens", "train0.table", "draws", "checksums")),
+     *(f"0074/{name}" for name in ("parts", "captions", "encoded"))],
+)  # fmt: skip
+def test_a_flipped_bit_in_any_array_is_named_when_it_is_read(prepared, name):
+    flip(prepared / "shards" / name)
+    opened, cause = corpus(prepared, valid_fraction=0.1), f"damaged: .*{name.replace(CHECKSUMS, '.*')} fails its check"
+    with pytest.raises(UserError, match=cause):
+        opened.index(fakes(CharacterTokenizer(0.2))).train_stream(128, 0, 0).documents(range(300))
+    with pytest.raises(UserError, match=cause):
+        Prepared(prepared).count()
+
+
 def sparse_corpus(folder, shards, tokenizers):
     """Each shard has 200 million positions, in the same sparse files."""
     write_shard(folder, "0", ["text"], tokenizers, SETTINGS)
-    first = folder / "shards" / "0"
-    manifest = read_manifest(first)
-    for name in "train0.table", "manifest.json":
+    write_manifest(folder, ["0"], tokenizers)
+    first, contents = folder / "shards" / "0", PREPARED.read(folder / "prepared.json").content
+    (entry,) = contents["shards"]
+    for name in "train0.table", "manifest.json", CHECKSUMS:
         (first / name).unlink()
     writer = ShardWriter(first, "train0", "<u2")
     writer.add_rows(np.arange(200_000) * 999, np.full(200_000, 999))
-    manifest["shards"][1] = writer.finish()
+    entry["shards"][1] = writer.finish()
     os.truncate(first / "train0.tokens", 2 * 999 * 200_000)
-    files = list(first.iterdir())
+    write_checksums(first)
+    entry["bytes"] = {file.name: file.stat().st_size for file in first.iterdir()}
     for name in map(str, range(1, shards)):
-        (first.parent / name).mkdir()
-        for file in files:
-            (first.parent / name / file.name).hardlink_to(file)
-        seal(first.parent / name, manifest | {"name": name})
-    seal(first, manifest)
-    write_manifest(folder, list(map(str, range(shards))), tokenizers)
+        shutil.copytree(first, first.parent / name, copy_function=os.link)
+        contents["shards"].append(entry | {"name": name})
+    PREPARED.write(folder / "prepared.json", contents)
 
 
 @pytest.mark.parametrize("shards", [300, pytest.param(10_000, marks=pytest.mark.large)])

@@ -75,7 +75,7 @@ def test_ids_outside_the_tokenizer_are_refused(build, token):
 
 
 def test_a_changed_bin_file_is_seen(build, monkeypatch):
-    monkeypatch.setattr("megatron_ernie.data.indexing.survey.SETTLING_SECONDS", -1)
+    monkeypatch.setattr("megatron_ernie.data.indexing.stamps.SETTLING_SECONDS", -1)
     prefix = build([[[5, 6]]])
     before = index(prefix)
     prefix.with_suffix(".bin").write_bytes(struct.pack("<2H", 5, END))

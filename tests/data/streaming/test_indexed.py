@@ -1,7 +1,6 @@
 """Streams of text and media together."""
 
 import json
-import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -72,7 +71,7 @@ def test_a_sample_is_the_same_in_any_batch_order_thread_or_cache_size(mixed):
     for first, second in zip(together.split(1), alone, strict=True):
         # Only a batch with a generated clip has a second interval.
         assert first.intervals[:, :, :1].equal(second.intervals[:, :, :1])
-        assert_same(type(first)(**vars(first) | {"intervals": second.intervals}), second)
+        assert_same(type(first)(**vars(first) | {"intervals": second.intervals, "tally": second.tally}), second)
     assert not index_media(mixed).train_stream(128, 1, seed=2).batch(samples).tokens.equal(together.tokens)
 
 
@@ -90,7 +89,7 @@ def test_the_stream_follows_content_and_not_names_or_formats(mixed, tmp_path):
 
 @pytest.mark.parametrize("settling", [-1, 1e9], ids=["settled", "young"])
 def test_media_are_probed_once_and_a_changed_file_or_caption_is_noticed(tmp_path, monkeypatch, settling):
-    monkeypatch.setattr("megatron_ernie.data.indexing.survey.SETTLING_SECONDS", settling)
+    monkeypatch.setattr("megatron_ernie.data.indexing.stamps.SETTLING_SECONDS", settling)
     probed = []
     monkeypatch.setattr("megatron_ernie.media.probe.probe", lambda file: probed.append(file) or probe(file))
     picture(tmp_path / "a.png", 1, "old")
@@ -204,14 +203,6 @@ def test_the_memory_for_encoded_media_is_bounded(mixed):
     for _ in range(2):
         stream.documents(range(4))
     assert tokenizers.vision.calls[0] == 40 and 20 <= tokenizers.vision.calls[1] < 35
-
-
-def test_a_file_that_is_found_damaged_when_it_is_decoded_is_named(mixed, tmp_path):
-    path = shutil.copy(mixed / "pictures" / "p07.png", tmp_path / "cut.png")
-    stream = index_media(tmp_path).train_stream(64, 0, 0)
-    path.write_bytes(path.read_bytes()[:50])
-    with pytest.raises(UserError, match=r"cut\.png is damaged"):
-        stream.batch([0])
 
 
 def test_media_without_their_tokenizer_are_refused(mixed):

@@ -25,7 +25,7 @@ TEXTS = [*unique_texts(120), *unique_texts(3, longest=400, first=9000)]
 @pytest.fixture
 def indexed(tmp_path, monkeypatch):
     """Several shards, and windows shorter than the longest documents."""
-    monkeypatch.setattr("megatron_ernie.data.indexing.index.BUNDLE_CHARACTERS", 1)
+    monkeypatch.setattr("megatron_ernie.data.indexing.text.BUNDLE_CHARACTERS", 1)
     monkeypatch.setattr(packing, "WINDOW_SEQUENCES", 8)
     for part in range(4):
         write_jsonl(tmp_path / f"{part}.jsonl", TEXTS[part::4])

@@ -12,14 +12,14 @@ class Table:
     """A class that is nothing but lengths, in blocks of 7 documents."""
 
     def __init__(self, lengths):
-        self.lengths, self.longest = np.array(lengths), int(max(lengths))
+        self.sizes, self.longest = np.array(lengths), int(max(lengths))
         self.counts, self.totals = [len(lengths)], [int(sum(lengths))]
 
-    def documents(self, turn):
-        return {"length": self.lengths}
+    def lengths(self, turn, rows):
+        return self.sizes[rows]
 
     def blocks(self, turn):
-        return 7, np.add.reduceat(self.lengths, np.arange(0, len(self.lengths), 7))
+        return 7, np.add.reduceat(self.sizes, np.arange(0, len(self.sizes), 7))
 
 
 def between(low, high, count=3000):
@@ -31,10 +31,14 @@ def pack(tables, shares, seq_len, first=0):
     return Windows([MediaShare(MediaTape(t, n), shares[n], first) for n, t in enumerate(tables)], seq_len)
 
 
+def rows(windows, samples):
+    return [packed for sample in samples for packed in windows.sample(sample)]
+
+
 def positions(packed):
     counts = Counter(text=sum(end - begin for begin, end in packed.text))
     for pick in packed.picks:
-        counts[pick.source] += int(pick.source.lengths[pick.row])
+        counts[pick.source] += int(pick.source.sizes[pick.row])
     return counts
 
 
@@ -57,7 +61,7 @@ FOUR = [between(20, 30), between(122, 140), between(480, 500), between(8, 60)]
 def test_packs_are_full_and_hold_the_shares_with_every_document_once(lengths, shares, seq_len, least_fill):
     tables = list(map(Table, lengths))
     windows = pack(tables, shares, seq_len)
-    sequences = list(map(windows.sequence, range(6 * windows.sequences)))
+    sequences = rows(windows, range(6 * windows.sequences))
     counts = list(map(positions, sequences))
     totals = sum(counts, Counter())
     assert max(count.total() for count in counts) <= seq_len
@@ -67,20 +71,34 @@ def test_packs_are_full_and_hold_the_shares_with_every_document_once(lengths, sh
 
     trained = Counter((pick.source, pick.row) for packed in sequences for pick in packed.picks)
     for table in tables:
-        assert np.ptp([trained[table, row] for row in range(len(table.lengths))]) <= 1
+        assert np.ptp([trained[table, row] for row in range(len(table.sizes))]) <= 1
     ranges = sorted(each for packed in sequences for each in packed.text)
     assert all(end == begin for (_, end), (begin, _) in pairwise([(0, 0), *ranges]))
 
 
-def test_documents_that_find_no_room_are_reported_once(caplog):
-    windows = pack([Table([600] * 50)], (1,), 1024)
-    windows.sequence(0)
-    assert not caplog.messages
-    windows._size = 600 * (windows.sequences + 3)  # As if the trial windows had been unlike the later ones.
-    for window in 1, 2:
-        assert len(windows.sequence(window * windows.sequences).picks) == 1
-    (message,) = caplog.messages
-    assert message.startswith(f"3 of {windows.sequences + 3} documents found no room")
+@pytest.mark.parametrize("seed", range(24))
+def test_any_mixture_gives_every_document_once_an_epoch_and_all_its_text_even_where_windows_overflow(seed):
+    random = np.random.default_rng(seed)
+    seq_len = int(random.choice([64, 1000, 8192]))
+    bounds = np.sort(random.integers(seq_len // 40, seq_len, (random.integers(1, 4), 2)))
+    tables = [Table(random.integers(low, high + 1, random.integers(1, 200))) for low, high in bounds]
+    weights = random.integers(1, 10, len(tables)).tolist()
+    whole = sum(weights) + Fraction(random.choice(["0", "0.02", "9"]))
+    shares = [MediaShare(MediaTape(table, seed), weights[n] / whole, 0) for n, table in enumerate(tables)]
+    windows, is_crowded = Windows(shares, seq_len), seed % 2
+    if is_crowded:  # As if the trial windows had been unlike the later ones.
+        windows._size = windows.sequences * seq_len * 21 // 20
+    sequences = rows(windows, range(3 * windows.sequences))
+
+    assert len(sequences) > 3 * windows.sequences or not is_crowded
+    assert max(positions(packed).total() for packed in sequences) <= seq_len
+    trained = Counter((pick.source, pick.row) for packed in sequences for pick in packed.picks)
+    for table, (_, share, _) in zip(tables, shares, strict=True):
+        times = np.array([trained[table, row] for row in range(len(table.sizes))])
+        assert np.ptp(times) <= 1
+        assert abs(times @ table.sizes - 3 * windows._size * share) <= table.longest / 2 + 1
+    ranges = sorted(each for packed in sequences for each in packed.text)
+    assert all(end == begin for (_, end), (begin, _) in pairwise([(0, 0), *ranges]))
 
 
 def test_an_epoch_has_every_document_once_in_a_new_order_however_it_is_divided():
@@ -103,7 +121,7 @@ def test_any_eight_sequences_hold_a_fair_mix(first):
     tables, shares = list(map(Table, FOUR)), (0.1, 0.3, 0.25, 0.1)
     windows = pack(tables, shares, 1024, first)
     for step in range(first, first + 60):
-        totals = sum((positions(windows.sequence(8 * step + row)) for row in range(8)), Counter())
+        totals = sum(map(positions, rows(windows, range(8 * step, 8 * step + 8))), Counter())
         for key, share in zip([*tables, "text"], [*shares, 0.25], strict=True):
             assert share / 2.5 < totals[key] / 8192 < share * 2.5
 
@@ -111,6 +129,6 @@ def test_any_eight_sequences_hold_a_fair_mix(first):
 def test_long_sequences_give_some_text_their_whole_length():
     windows = pack([Table(between(100, 900))], (0.5,), 32768)
     whole = [
-        ranges for ranges in (windows.sequence(n).text for n in range(64)) if ranges and np.ptp(ranges[0]) == 32768
+        ranges for ranges in (each.text for each in rows(windows, range(64))) if ranges and np.ptp(ranges[0]) == 32768
     ]
     assert 12 <= len(whole) <= 16 and all(begin % 32768 == 0 for ((begin, _),) in whole)

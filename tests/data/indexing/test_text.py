@@ -1,3 +1,4 @@
+import errno
 import gzip
 import os
 import resource
@@ -16,6 +17,7 @@ from tests.data.support import (
     CharacterTokenizer,
     corpus,
     first_epoch,
+    flip,
     index,
     steps_of,
     unique_texts,
@@ -27,8 +29,8 @@ TEXTS = unique_texts(60)
 
 @pytest.fixture(params=["young", "settled"])
 def file_age(request, monkeypatch):
-    """Young files are read at every start. Settled ones are trusted while their times stand."""
-    monkeypatch.setattr("megatron_ernie.data.indexing.survey.SETTLING_SECONDS", 1e9 if request.param == "young" else -1)
+    """Young files are hashed at every start. Settled ones are trusted while their times stand."""
+    monkeypatch.setattr("megatron_ernie.data.indexing.stamps.SETTLING_SECONDS", 1e9 if request.param == "young" else -1)
     return request.param
 
 
@@ -36,8 +38,7 @@ def test_text_is_tokenized_once_and_nothing_is_written_beside_it(tmp_path, cache
     path, tokenizer = write_jsonl(tmp_path / "a.jsonl", TEXTS), CharacterTokenizer()
     index(path)
     again = corpus(path)
-    if file_age == "settled":
-        monkeypatch.delattr("megatron_ernie.data.indexing.survey.read_documents")
+    monkeypatch.delattr("megatron_ernie.data.indexing.survey.read_documents")
     assert first_epoch(again.index(Tokenizers(tokenizer))) == steps_of(TEXTS)
     assert tokenizer.batch_sizes == []
     assert list(tmp_path.iterdir()) == [path] and list(cache.rglob("*.tokens"))
@@ -83,7 +84,7 @@ def test_ids_past_16_bits_are_kept(tmp_path):
 
 
 def test_text_is_tokenized_in_bounded_batches_with_progress(tmp_path, monkeypatch):
-    monkeypatch.setattr("megatron_ernie.data.indexing.index.BATCH_CHARACTERS", 100)
+    monkeypatch.setattr("megatron_ernie.data.indexing.text.BATCH_CHARACTERS", 100)
     tokenizer, heard = CharacterTokenizer(), []
     indexed = corpus(write_jsonl(tmp_path / "a.jsonl", TEXTS)).index(
         Tokenizers(tokenizer), lambda *news: heard.append(news)
@@ -102,7 +103,7 @@ def test_a_file_that_changes_during_indexing_is_refused(tmp_path):
 
 
 def test_ranks_that_ask_at_once_tokenize_each_document_once_between_them(tmp_path, monkeypatch):
-    monkeypatch.setattr("megatron_ernie.data.indexing.index.BUNDLE_CHARACTERS", 1)
+    monkeypatch.setattr("megatron_ernie.data.indexing.text.BUNDLE_CHARACTERS", 1)
     for part in range(10):
         write_jsonl(tmp_path / f"{part}.jsonl", TEXTS[part::10])
     tokenizer = CharacterTokenizer()
@@ -134,9 +135,41 @@ def test_a_damaged_index_is_built_again(tmp_path, cache, name, damage):
     assert first_epoch(index(path)) == steps_of(TEXTS)
 
 
+@pytest.mark.parametrize("name", ["train0.tokens", "train0.table", "checksums"])
+def test_a_flipped_bit_in_an_index_is_named_and_the_next_start_builds_it_again(tmp_path, cache, name):
+    path = write_jsonl(tmp_path / "a.jsonl", TEXTS)
+    index(path)
+    flip(next(cache.glob(f"*/indexes/*/{name}")))
+    with pytest.raises(UserError, match=r"index is damaged: .*train0\..* fails its checksum\. Start the same command"):
+        first_epoch(index(path))
+    assert first_epoch(index(path)) == steps_of(TEXTS)
+
+
+@pytest.mark.parametrize("kind", ["surveys", "indexes"])
+def test_an_entry_with_a_flipped_bit_in_its_manifest_is_built_again(tmp_path, cache, kind, file_age):
+    path = write_jsonl(tmp_path / "a.jsonl", TEXTS)
+    before = index(path)
+    flip(manifest := next(cache.glob(f"*/{kind}/*/manifest.json")))
+    damaged, after = manifest.read_bytes(), index(path)
+    assert manifest.read_bytes() != damaged
+    assert (after.fingerprint, first_epoch(after)) == (before.fingerprint, steps_of(TEXTS))
+
+
+def test_a_full_disk_is_named_and_leaves_nothing_to_trust(tmp_path, cache):
+    path, limits = write_jsonl(tmp_path / "a.jsonl", TEXTS), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1500, limits[1]))
+    try:
+        with pytest.raises(UserError, match=rf"indexes could not be written: {os.strerror(errno.EFBIG)}.*cache_dir"):
+            index(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(cache.rglob("*.tokens"))
+    assert first_epoch(index(path)) == steps_of(TEXTS)
+
+
 def test_a_cache_that_cannot_be_written_is_named(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", TEXTS)
-    with pytest.raises(UserError, match=r"Cannot write.*data\.cache_dir"):
+    with pytest.raises(UserError, match=r"could not be written.*data\.cache_dir"):
         index(path, cache_dir=path / "cache")
 
 
@@ -150,7 +183,7 @@ def test_many_tiny_files_share_a_shard(tmp_path, cache):
 
 
 def test_many_shards_need_few_open_files(tmp_path, monkeypatch):
-    monkeypatch.setattr("megatron_ernie.data.indexing.index.BUNDLE_CHARACTERS", 1)
+    monkeypatch.setattr("megatron_ernie.data.indexing.text.BUNDLE_CHARACTERS", 1)
     texts = unique_texts(200)
     for number, text in enumerate(texts):
         write_jsonl(tmp_path / f"{number}.jsonl", [text])

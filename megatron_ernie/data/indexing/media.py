@@ -5,7 +5,7 @@ Lengths follow from the table alone, so packing never opens a picture or a sound
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import islice
 from math import prod
 from pathlib import Path
@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from megatron_ernie.data.cache import Manifest
-from megatron_ernie.data.draws import draw
+from megatron_ernie.data.arrays import Array, Folder, append
+from megatron_ernie.data.cache import Advance, Job, Manifest, Report, provide
+from megatron_ernie.data.draws import digest, draw
 from megatron_ernie.data.indexing.catalog import Catalog, Described, Item
-from megatron_ernie.data.indexing.shard import append, mapped, token_type
+from megatron_ernie.data.indexing.shard import token_type
 from megatron_ernie.errors import UserError
 from megatron_ernie.sequence.document import Drawn
 from megatron_ernie.sequence.shapes import MODALITIES, audio_frames, latent_frames
-from megatron_ernie.tokenizers.chat import Turn, encode_chat
+from megatron_ernie.tokenizers.chat import Turn, chat_fingerprint, encode_chat
 
 if TYPE_CHECKING:
     from megatron_ernie.sequence.shapes import MediaKind
@@ -50,13 +51,14 @@ def part_type(variants: int) -> np.dtype:
             ("grid", "<i4", 2),  # Of the latent.
             ("frame", "<i4"),  # The positions of one generated frame, with the block that closes it.
             ("sizes", "<i4", (variants,)),  # Tokens, latent frames or frames of codes.
+            ("damaged", "?", (variants,)),  # In a prepared shard: the file could not be decoded.
         ]
     )
 
 
 @dataclass(frozen=True, eq=False)
 class MediaShard:
-    folder: Path
+    folder: Folder
     key: str
     """Names the table, wherever it lies."""
     content: int
@@ -70,16 +72,42 @@ class MediaShard:
     catalog: Catalog | None = None
     """Where the files are. A prepared shard has none, and holds their encoded arrays."""
 
-    def parts(self) -> np.ndarray:
-        return mapped(self, PARTS, part_type(self.variants))
+    @cached_property
+    def parts(self) -> Array:
+        return self.folder.array(PARTS, part_type(self.variants))
 
     def record(self, row: int) -> np.ndarray:
         """The parts of the record that begins at `row`."""
-        parts = self.parts()
-        return parts[row : row + parts["count"][row]].copy()
+        parts = self.parts[row : row + 2]  # All that a pair has.
+        if (count := int(parts["count"][0])) != len(parts):
+            parts = self.parts[row : row + count]
+        # Copied as bytes, since numpy copies a table field by field.
+        return np.frombuffer(parts.tobytes(), parts.dtype)
 
     def tokens(self, start: int, size: int) -> np.ndarray:
-        return mapped(self, CAPTIONS, self.dtype)[start : start + size]
+        return self.folder.array(CAPTIONS, self.dtype)[start : start + size]
+
+
+def index_media(
+    catalogs: Sequence[tuple[Catalog, int]], tokenizers: "Tokenizers", cache: Path, report: Report
+) -> list[MediaShard]:
+    """The table of each catalog, with that many variants. Those that the cache lacks are built."""
+    shapes = {kind: tokenizer.shape.model_dump() for kind, tokenizer in tokenizers.media().items()}
+    chat, jobs = chat_fingerprint(tokenizers.text), []
+    for catalog, variants in catalogs:
+        key = digest(catalog.key, tokenizers.text.fingerprint, shapes, variants, catalog.has_chats and chat)
+        fill = partial(_fill, catalog, Tabulator(tokenizers, variants))
+        jobs.append(Job(cache / "media" / key, catalog.size, fill))
+    return [
+        MediaShard(folder, folder.path.name, catalog.content, **folder.manifest["table"], catalog=catalog)
+        for (catalog, _), folder in zip(catalogs, provide(jobs, report), strict=True)
+    ]
+
+
+def _fill(catalog: Catalog, tabulator: "Tabulator", draft: Path, advance: Advance) -> Manifest:
+    for records, _ in tabulator.write(draft, catalog.records()):
+        advance(len(records))
+    return {"table": tabulator.summary()}
 
 
 def tokenizer_kind(kind: int) -> "MediaKind":
@@ -105,7 +133,7 @@ def encoded_form(part: np.void, variant: int, tokenizers: "Tokenizers") -> tuple
 
 def values_of(part: np.void, variants: int, tokenizers: "Tokenizers") -> int:
     """How many numbers the first `variants` of a file's encoded arrays hold."""
-    return int(part["sizes"][:variants].sum()) * prod(encoded_form(part, 0, tokenizers)[0][1:])
+    return sum(part["sizes"][:variants].tolist()) * prod(encoded_form(part, 0, tokenizers)[0][1:])
 
 
 class Tabulator:
@@ -126,11 +154,11 @@ class Tabulator:
             yield batch, *self._tabulate(batch)
 
     def write(self, draft: Path, records: Iterable[Described]) -> Iterator[tuple[list[Described], np.ndarray]]:
-        """Gives each batch of records, with its rows, once it is written."""
+        """Gives each batch of records, with its rows, which may still be changed before they are written."""
         for batch, parts, tokens in self.batches(records):
+            yield batch, parts
             append(draft / PARTS, parts)
             append(draft / CAPTIONS, tokens)
-            yield batch, parts
 
     def summary(self) -> Manifest:
         """What `MediaShard` needs to know of the table."""
@@ -145,10 +173,9 @@ class Tabulator:
         pieces = [part for each in laid for _, part in each if not isinstance(part, Item)]
         rows = [row for record, each in zip(records, laid, strict=True) for row in self._rows(record, each)]
         parts = np.array(rows, part_type(self._variants))
-        for part in parts:
-            if part["kind"] != TEXT:
-                part["start"] = self.values
-                self.values += values_of(part, self._variants, self._tokenizers)
+        for row in np.flatnonzero(parts["kind"] != TEXT):
+            parts["start"][row] = self.values
+            self.values += values_of(parts[row], self._variants, self._tokenizers)
         most = parts["sizes"].max(axis=1).astype(np.int64) * np.maximum(parts["frame"], 1) + 1
         self._longest = max(self._longest, int(np.add.reduceat(most, np.flatnonzero(parts["place"] == 0)).max()) + 1)
         return parts, np.concatenate([tokens[:0], *pieces]).astype(self._dtype)
@@ -170,9 +197,9 @@ class Tabulator:
             self._groups.add(min(group, CHAT))
             if isinstance(part, Item):
                 measures = _measure(part, record, self._tokenizers, self._variants)
-                yield *shared, group, MODALITIES.index(part.header.modality), place, part.draw, 0, *measures
+                yield *shared, group, MODALITIES.index(part.header.modality), place, part.draw, 0, *measures, False
             else:
-                yield *shared, group, TEXT, place, 0, self._tokens, (0, 0), 0, [len(part)] * self._variants
+                yield *shared, group, TEXT, place, 0, self._tokens, (0, 0), 0, len(part), False
                 self._tokens += len(part)
 
 
