@@ -1,7 +1,8 @@
 """Reading a YAML config with `key=value` overrides into settings, and saying plainly what is wrong with it."""
 
 import difflib
-from collections.abc import Hashable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -15,6 +16,12 @@ from megatron_ernie.settings import Settings
 S = TypeVar("S", bound=Settings)
 
 MAX_BYTES = 2**24
+"""Also with its aliases written out, where a value counts as at least `_LEAST_BYTES`."""
+MAX_DEPTH = 32
+
+_LEAST_BYTES = 16
+_TOO_DEEP = f"is nested too deeply to be a config: the limit is {MAX_DEPTH} levels."
+_SCALARS = [f"tag:yaml.org,2002:{name}" for name in ("str", "bool", "int", "float", "timestamp")]
 
 
 def read_config(kind: type[S], path: Path, overrides: Sequence[str] = ()) -> S:
@@ -34,22 +41,14 @@ def config_text(settings: Settings) -> str:
     return yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value} is given twice", problem_mark=key.start_mark)
-            seen.add(key.value)
-        return super().construct_mapping(node, deep)
+class _Loader(yaml.CSafeLoader):
+    """libyaml, as a list of ten thousand shards would take PyYAML's own parser seconds."""
 
 
 # A value stays text until its setting's type reads it. YAML's own guesses would make 1e-4 a string, 010 eight, and a
 # folder named 1.10 or no something else.
-for _tag in ("bool", "int", "float", "timestamp"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
+for _tag in _SCALARS:
+    _Loader.add_constructor(_tag, _Loader.construct_scalar)
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -69,21 +68,66 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def _parse(content: bytes | str, origin: str) -> Any:
     try:
+        _check_shape(yaml.parse(content, _Loader), origin)
         return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # libyaml looks ahead, and may meet its own limit first.
+            raise UserError(f"{origin} {_TOO_DEEP}") from error
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and isinstance(content, bytes) else ""
         raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.") from error
     except yaml.YAMLError as error:
         raise UserError(f"{origin} is not YAML text. Save it as UTF-8.") from error
-    except RecursionError as error:
-        raise UserError(f"{origin} is nested too deeply to be a config.") from error
+
+
+def _check_shape(events: Iterator[Any], origin: str) -> None:
+    """Before anything is built, as a few aliases can stand for billions of values."""
+    anchors: dict[str, tuple[float, float]] = {}
+
+    def measure(event: Any, depth: int) -> tuple[float, float]:
+        """The bytes and the levels of the value that begins with `event`."""
+        if isinstance(event, yaml.AliasEvent):
+            return anchors.get(event.anchor, (0, 0))
+        if "\0" in (text := getattr(event, "value", "")) or event.tag not in (None, *_SCALARS):
+            problem = "it has a tag (!) or a \\0, and no setting takes those"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+        anchors[event.anchor] = 0, math.inf  # For an alias within the value itself.
+        size, levels = float(max(len(text), _LEAST_BYTES)), 0.0
+        for inner in _within(event, events):
+            inner_size, inner_levels = measure(inner, depth + 1) if depth < MAX_DEPTH else (0, 0)
+            size, levels = size + inner_size, max(levels, inner_levels + 1)
+            if depth + levels > MAX_DEPTH:
+                raise UserError(f"{origin} {_TOO_DEEP}")
+            if size > MAX_BYTES:
+                raise UserError(f"{origin} holds too much to be a config: over {MAX_BYTES >> 20} MiB, aliases counted.")
+        anchors[event.anchor] = size, levels
+        return size, levels
+
+    for event in events:
+        if isinstance(event, yaml.NodeEvent):
+            measure(event, 0)
+
+
+def _within(event: Any, events: Iterator[Any]) -> Iterator[Any]:
+    """The first event of each item, key and value. Refuses a repeated key, of which PyYAML would keep the last."""
+    keys = set()
+    for number, inner in enumerate(events if isinstance(event, yaml.CollectionStartEvent) else ()):
+        if isinstance(inner, yaml.CollectionEndEvent):
+            return
+        if isinstance(event, yaml.MappingStartEvent) and number % 2 == 0 and isinstance(inner, yaml.ScalarEvent):
+            if inner.value in keys:
+                problem = f"the key {inner.value} is given twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=inner.start_mark)
+            keys.add(inner.value)
+        yield inner
 
 
 def _apply(override: str, values: dict[str, Any]) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     parts = key.strip().split(".")
-    if not equals or not all(parts):
+    if not equals or not all(parts) or len(parts) > MAX_DEPTH:
         raise UserError(f"the override {override} is not of the form key=value, such as train.steps=100.")
+    if override.encode(errors="replace").decode() != override:
+        raise UserError(f"the override {override!a} is not UTF-8 text. Use a UTF-8 locale, or rename the file.")
     # Only these go through YAML, so that a path or a glob may hold any of * # : as it is.
     is_yaml = text in ("", "null") or text.startswith(("[", "{", '"', "'"))
     value = _parse(text, f"the override {override}") if is_yaml else text

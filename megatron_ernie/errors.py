@@ -18,8 +18,8 @@ class DamagedRecordError(UserError):
 
 
 OnDamage = Callable[[DamagedRecordError], None]
-"""Every reader takes one as `on_damage`. It hears of each damaged record once, in the file's order, and when it
-returns, the reader goes on with the next record. It may raise to end the reading."""
+"""Every reader takes one as `on_damage`. It hears of each damaged record once, and when it returns, the
+reader goes on with the next record. It may raise to end the reading."""
 
 
 def refuse(error: DamagedRecordError) -> None:

@@ -1,12 +1,18 @@
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
+from random import Random
 
 import pytest
 
-from megatron_ernie.config import read_config
+from megatron_ernie import config as config_module
+from megatron_ernie.config import config_text, read_config
+from megatron_ernie.data.curation.settings import PrepareConfig
 from megatron_ernie.errors import UserError
 from megatron_ernie.model.layout import check_layout
+from megatron_ernie.rl.settings import RLConfig
 from megatron_ernie.training.settings import Config
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -102,8 +108,14 @@ def test_a_mistake_is_named(read, override, message):
         (CLEAN + "model.layers: 2\n", "write each section as its own indented block"),
         (CLEAN + "model: !!python/object/apply:os.getcwd []\n", "job.yaml, line 9 is not valid YAML"),
         ("[" * 5000, "nested too deeply"),
+        ("[" * 2**23, "nested too deeply"),
+        ("data: &a {train: *a}", "nested too deeply"),
+        ("a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(2000)), "the limit is 32 levels"),
+        ("a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(20)), "over 16 MiB"),
+        ("a0: &a0 {}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n},' * 9}]}}\n" for n in range(12)), "16 MiB"),
+        (CLEAN.replace("a.jsonl", r'"a\0"'), "job.yaml, line 4 is not valid YAML"),
     ],
-    ids=range(8),
+    ids=range(14),
 )
 def test_a_bad_file_is_named(read, content, message):
     with pytest.raises(UserError, match=re.escape(message)):
@@ -130,6 +142,60 @@ def test_an_impossible_layout_is_refused_with_some_that_work(read, ranks, overri
     for option in re.search(r", use (.*?)\.( Or|$)", str(refusal.value))[1].split(", or "):
         mended = read(*overrides.split(), *option.split())
         check_layout(mended.parallel, mended.model, ranks)
+
+
+def test_anchors_and_merges_are_read(read):
+    entries = "\n  - &a {path: a, weight: 2}\n  - &b {<<: *a, path: b}\n  - {<<: *b, weight: 3}"
+    found = read(content=CLEAN.replace(" a.jsonl", entries)).data.train
+    assert [(entry.path, entry.weight) for entry in found] == [("a", 2), ("b", 2), ("b", 3)]
+
+
+NUMBERS = "0|1|2|3|-1|64|0.5|1e-4|1e18|1e99|1e308|1e999|1e-320|nan|.inf|0x10|1_0|²|" + "9" * 5000
+WORDS = '|true|null|~|~x|a|/|*|""|"\\0"|"\\ud800"|\udcff|[\udcff]|auto|text|[|{|\''
+LISTS = "[]|[[]]|[1]|[0, 0]|[1, 2, 3]|[null]|[{}]|[{path: a}]|[{steps: 1}]|[&a [*a]]|[!!set {a}]|[!!int [1]]|[=]"
+MAPPINGS = "{}|{a: 1}|{1: 2}|{[1]: 2}|{null: 1}|{<<: 1}"
+VALUES = [value for group in (NUMBERS, WORDS, LISTS, MAPPINGS) for value in group.split("|")]
+
+
+def fuzz_overrides(kind, seed, rounds):
+    random, keys = Random(seed), sorted(set(config_module._keys(kind)))
+    for _ in range(rounds):
+        chosen = [random.choice(keys) for _ in range(random.choice([1, 1, 2, 3]))]
+        chosen = [re.sub(r"^(stages|data.train)\.", r"\1.0.", key) for key in chosen]
+        endings = ["", ".0", ".x", ".-1", ".", ".a" * 2000]
+        yield [f"{key}{random.choices(endings, [30, 1, 1, 1, 1, 1])[0]}={random.choice(VALUES)}" for key in chosen]
+
+
+@pytest.mark.parametrize(
+    ("kind", "example"), [(Config, "tiny.yaml"), (RLConfig, "tiny-rl.yaml"), (PrepareConfig, "prepare.yaml")]
+)
+def test_any_override_is_refused_or_gives_a_config_that_reads_back(tmp_path, kind, example):
+    accepted = 0
+    for overrides in fuzz_overrides(kind, 0, 200):
+        try:
+            settings = read_config(kind, EXAMPLES / example, overrides)
+        except UserError:
+            continue
+        (tmp_path / "saved.yaml").write_text(config_text(settings))
+        assert read_config(kind, tmp_path / "saved.yaml") == settings, overrides
+        accepted += 1
+    assert accepted
+
+
+def test_no_command_imports_a_heavy_package_before_its_config_is_read():
+    commands = ["train", "rl", "data prepare", "tokenizer train text", "tokenizer serve", "refiner train"]
+    script = f"""
+import sys
+from megatron_ernie.cli.main import app
+from megatron_ernie.errors import UserError
+for command in {[*commands, "plan --gpus 8"]}:
+    try:
+        app([*command.split(), {str(EXAMPLES / "tiny.yaml")!r}, "zzz=1"])
+    except UserError:
+        print("refused")
+print(sorted({{"torch", "numpy", "PIL", "av", "pyarrow", "transformers", "grpc", "matplotlib"}} & sys.modules.keys()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "refused\n" * 7 + "[]\n"
 
 
 def test_the_ablation_model_has_the_papers_size():

@@ -97,6 +97,7 @@ def _texts(prompt: str | None, file: Path | None) -> list[str]:
 
 
 def _read_prompts(file: Path) -> list[str]:
+    from megatron_ernie.data.reading.decoding import open_text, to_utf8
     from megatron_ernie.data.reading.formats import Format, format_of
     from megatron_ernie.data.reading.lines import read_objects
 
@@ -105,7 +106,6 @@ def _read_prompts(file: Path) -> list[str]:
         if where := next((where for where, record in records if not isinstance(record.get("prompt"), str)), None):
             raise UserError(f'{where} has no text under "prompt". Write {{"prompt": "..."}} on each line.')
         return [record["prompt"] for _, record in records]
-    try:
-        return [line for line in file.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"cannot read {file} ({error}). Give --prompts a file of UTF-8 text.") from error
+    with open_text(file) as opened:
+        to_utf8(text := opened.read(), file, 1)
+    return [line for line in text.removeprefix("\ufeff").split("\n") if line.strip()]

@@ -19,7 +19,7 @@ def inspect(
 ) -> None:
     """Read and decode data as training would, and show what each file holds.
 
-    Every bad file is named, and the exit status is then 2.
+    Every bad file and every damaged record is named, and the exit status is then 2.
     """
     from megatron_ernie.data.inspection import inspect_files
 

@@ -1,7 +1,10 @@
 """What is really in data files, found by reading and decoding all of them as training would."""
 
+import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,7 @@ from megatron_ernie.data.reading.files import list_files
 from megatron_ernie.data.reading.formats import RECORD_FORMATS, Format, format_of
 from megatron_ernie.data.reading.megatron import MegatronPair
 from megatron_ernie.data.reading.readers import read_documents
-from megatron_ernie.data.reading.records import read_records
+from megatron_ernie.data.reading.records import Record, read_records
 from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import MediaFile
 from megatron_ernie.media.pixels import read_shots
@@ -27,6 +30,8 @@ from megatron_ernie.sequence.shapes import SAMPLE_RATE
 Finding = dict[str, Any]
 Complain = Callable[[UserError], None]
 
+_THREADS = min(os.cpu_count() or 1, 8)
+"""A picture at the limit takes a gigabyte while it is decoded."""
 _SIDE = 128
 """A picture's mean is taken at this size, at most."""
 
@@ -51,12 +56,10 @@ def _inspect(path: Path, text_key: str, complain: Complain) -> Iterator[Finding]
     format = format_of(path, text_key)
     assert format is not None
     if format is Format.MEDIA:
-        for record in read_records(path, complain):
+        for record, (finding,) in _decoded(path, complain):
             file, *caption = record.parts
-            assert isinstance(file, MediaFile)
-            with _carrying_on(complain):
-                finding = {"path": str(file), "documents": 1} | decode_whole(file)
-                yield finding | {"caption": next(iter(caption), None), "speaker": record.speaker}
+            about = {"caption": next(iter(caption), None), "speaker": record.speaker}
+            yield {"path": str(file), "documents": 1} | finding | about
         return
     if format in RECORD_FORMATS:
         counts = _count_records(path, complain)
@@ -70,16 +73,30 @@ def _inspect(path: Path, text_key: str, complain: Complain) -> Iterator[Finding]
 def _count_records(path: Path, complain: Complain) -> dict[str, int]:
     """The records that can be used, and the media in them."""
     counts = dict.fromkeys(("documents", "image", "video", "audio", "uncaptioned"), 0)
-    for record in read_records(path, complain):
-        with _carrying_on(complain):
-            modalities = [decode_whole(part)["format"] for part in record.parts if isinstance(part, MediaFile)]
-            for name in "documents", *modalities:
-                counts[name] += 1
-            counts["uncaptioned"] += record.paired and len(record.parts) == 1
+    for record, findings in _decoded(path, complain):
+        for name in "documents", *(finding["format"] for finding in findings):
+            counts[name] += 1
+        counts["uncaptioned"] += record.paired and len(record.parts) == 1
     return counts
 
 
-def decode_whole(file: MediaFile) -> Finding:
+def _decoded(path: Path, complain: Complain) -> Iterator[tuple[Record, list[Finding]]]:
+    """The records that can be used, in order, with a finding for each of their files. All cores decode."""
+
+    def decode(files: list[MediaFile]) -> list[Finding]:
+        return [_decode_whole(file) for file in files]
+
+    records = read_records(path, complain)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        while batch := list(islice(records, 8 * _THREADS)):
+            media = ([part for part in record.parts if isinstance(part, MediaFile)] for record in batch)
+            works = [pool.submit(decode, files) if files else None for files in media]
+            for record, work in zip(batch, works, strict=True):
+                with _carrying_on(complain):
+                    yield record, work.result() if work else []
+
+
+def _decode_whole(file: MediaFile) -> Finding:
     """The mean is that of all red, green and blue values, or of the samples' magnitudes."""
     header = probe(file)
     finding: Finding = {"format": header.modality, "width": None, "height": None, "frames": None}

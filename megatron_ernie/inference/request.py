@@ -62,6 +62,8 @@ class Request:
     """Images, videos and sounds, which the model reads before the prompt."""
     messages: Sequence[Mapping[str, Any]] | None = None
     """In place of the prompt and the inputs: a conversation as in a chat file, which the assistant continues."""
+    tools: Sequence[Mapping[str, Any]] | None = None
+    """With `messages`: the tools on offer, as in a chat file."""
     to: Modality = "text"
     max_tokens: int = 128
     """The most tokens of text, or frames of sound at 12.5 a second."""
@@ -104,15 +106,16 @@ class Request:
 
     def turns(self) -> "list[Turn]":
         """Those of `messages`, whose media are `MediaFile`s."""
-        if self.messages is None:
+        if self.messages is None and not self.tools:
             return []
         from megatron_ernie.data.reading.chats import turns_in
 
         try:
-            messages = json.loads(json.dumps(self.messages, default=os.fspath))
+            chat = {"messages": self.messages, "tools": self.tools}
+            chat = json.loads(json.dumps(chat, default=os.fspath, ensure_ascii=False).encode())
         except (TypeError, ValueError) as error:
             raise UserError(f"messages may hold only lists, dicts, texts and paths ({error}).") from error
-        turns = turns_in(messages, "the request", lambda path, _: media_file(path))
+        turns = turns_in(chat, "the request", lambda path, _: media_file(path))
         if any(role == "assistant" and not all(isinstance(part, str) for part in parts) for role, parts in turns):
             raise UserError("a request cannot hold media in a turn of the assistant. Show them in a user's turn.")
         if turns[-1].role == "assistant":

@@ -47,6 +47,7 @@ def probe_image(file: MediaFile) -> Header:
             size = f"has {frames} frames of {width} x {height} pixels"
             raise file.too_large(size, MOST_ANIMATION_PIXELS, "Save it as an MP4")
         ends = list(_frame_ends(image))
+        file.check_seconds(ends[-1])
         return Header("video", width, height, len(ends), ends[-1])
 
 

@@ -1,5 +1,6 @@
 """From the turns of a conversation to the parts of a document. Training and generation both come through here."""
 
+import json
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from megatron_ernie.sequence.document import Piece
-from megatron_ernie.tokenizers.chat_template import ASSISTANT, Run, Turn, template_of
+from megatron_ernie.tokenizers.chat_template import ASSISTANT, FIELDS, Run, Turn, template_of
 from megatron_ernie.tokenizers.text import TextTokenizer
 
 ROLES = ("system", "user", ASSISTANT, "tool")
@@ -82,11 +83,20 @@ def _runs(tokenizer: TextTokenizer, turns: Sequence[Turn], asks: bool) -> list[R
 
 
 def _plain(tokenizer: TextTokenizer, turns: Sequence[Turn], asks: bool) -> Iterator[Run]:
-    """Our own format. A turn is the start token, a line with its role, its content, and the end token."""
+    """Our own format. A turn is the start token, a line with its role, its content, and the end token.
+
+    The tools are a turn too, and each call follows the content as `<call>`, its JSON and a line break.
+    """
+    calls = []
     for role, parts in turns:
+        if role == FIELDS:
+            calls = [call["function"] for call in json.loads(*parts).get("tool_calls", ())]
+            continue
         yield Run([tokenizer.start_id, *_ids(tokenizer, f"{role}\n")], False)
         for part in parts:
             yield Run(_ids(tokenizer, part) if isinstance(part, str) else part, role == ASSISTANT)
+        while calls:
+            yield Run(_ids(tokenizer, f"<call>{json.dumps(calls.pop(0), ensure_ascii=False)}\n"), True)
         yield Run([tokenizer.end_id], False)
     if asks:
         yield Run([tokenizer.start_id, *_ids(tokenizer, f"{ASSISTANT}\n")], False)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import cached_property, lru_cache, partial
 from itertools import groupby, pairwise
@@ -19,13 +19,16 @@ from megatron_ernie.tokenizers.huggingface import HuggingFaceTokenizer
 from megatron_ernie.tokenizers.text import TextTokenizer
 
 ASSISTANT = "assistant"
+TOOLS, FIELDS = "tools", "fields"
+"""The roles of turns that nobody speaks, whose one part is JSON: the tools on offer, and the next turn's other keys,
+such as `tool_calls`. So whatever stores, compares or counts the texts of a chat needs to know nothing of tools."""
 TODAY = datetime(2025, 1, 1)
 """For templates that write the date. The true one would change the data of a run that resumes."""
 
 _PRIVATE_USE = range(0x10FFFD, 0xF0000, -1)
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 
 
 class Turn(NamedTuple):
@@ -77,27 +80,21 @@ class ChatTemplate:
             media[mark := next(spare)] = Run(part, role == ASSISTANT)
             return mark
 
-        messages = [{"role": role, "content": "".join(written(part, role) for part in parts)} for role, parts in turns]
-        text = self._render(messages, asks)
-        replies = [] if asks else [number for number, turn in enumerate(turns) if turn.role == ASSISTANT]
-        spans = [self._span(messages, number, text, probe) for number in replies]
+        messages, tools = _messages((role, "".join(written(part, role) for part in parts)) for role, parts in turns)
+        render = partial(self._render, tools=tools)
+        text = render(messages, asks)
+        replies = [] if asks else [number for number, each in enumerate(messages) if each["role"] == ASSISTANT]
+        spans = [_span(render, messages, number, text, probe) for number in replies]
+        if tools and self._render(messages, asks, tools=None) == text:
+            raise _refusal(messages, "it leaves out the tools")
+        if "tool_calls" not in self._source and any("tool_calls" in each for each in messages):
+            raise _refusal(messages, "it leaves out the tool calls")
         if any(mark not in text for mark in media):
             raise _refusal(messages, "it leaves out a turn that has media")
         unmask, place = {ord(mask): initial for initial, mask in masks.items()}, 0
         for stretch in re.split(f"([{probe}{''.join(media)}])", text):
             yield from [media[stretch]] if stretch in media else self._text(stretch, place, spans, unmask)
             place += len(stretch)
-
-    def _span(self, messages: Messages, number: int, text: str, probe: str) -> tuple[int, int]:
-        """Where in `text` the assistant says turn `number`: all that changes with it, from where it is asked for."""
-        other = [*messages[:number], {"role": ASSISTANT, "content": probe}, *messages[number + 1 :]]
-        head, found, tail = self._render(other, asks=False).partition(probe)
-        if not found:
-            raise _refusal(messages, "it leaves out a turn of the assistant")
-        # Some templates write an earlier turn differently once others follow it.
-        asked = self._render(messages[:number], asks=True)
-        begin = len(asked if text.startswith(asked) else commonprefix([text, head]))  # noqa: RUF071 (not paths)
-        return begin, len(text) - len(commonprefix([text[begin:][::-1], tail[::-1]]))  # noqa: RUF071
 
     def _text(self, text: str, place: int, spans: Sequence[tuple[int, int]], unmask: dict[int, str]) -> Iterator[Run]:
         """`text` begins at `place`. A token is trained if it reaches into one of `spans`."""
@@ -123,10 +120,10 @@ class ChatTemplate:
                 tokens[first + 1 : last] = _located(self._tokenizer.literal, shown[begin:end], begin)
         return tokens
 
-    def _render(self, messages: Messages, asks: bool) -> str:
+    def _render(self, messages: Messages, asks: bool, tools: Any) -> str:
         try:
             return self._template.render(
-                messages=messages, add_generation_prompt=asks, tools=None, documents=None, **self._names
+                messages=messages, add_generation_prompt=asks, tools=tools, documents=None, **self._names
             )
         except (TemplateError, TypeError, ValueError, ArithmeticError, LookupError, RecursionError) as error:
             raise _refusal(messages, str(error)) from error
@@ -156,6 +153,33 @@ def _own_template(tokenizer: HuggingFaceTokenizer) -> ChatTemplate | None:
             case (str() as text) | {"name": "default", "template": str() as text}:
                 return ChatTemplate(tokenizer, text)
     raise UserError("none of the model's chat templates is named default. Name one so in its tokenizer_config.json.")
+
+
+def _messages(turns: Iterable[tuple[str, str]]) -> tuple[Messages, Any]:
+    """The messages and the tools, as a template takes them."""
+    messages: Messages = []
+    tools, fields = None, {}
+    for role, content in turns:
+        if role == TOOLS:
+            tools = json.loads(content)
+        elif role == FIELDS:
+            fields = json.loads(content)
+        else:
+            messages.append({"role": role, "content": content} | fields)
+            fields = {}
+    return messages, tools
+
+
+def _span(render: Callable[..., str], messages: Messages, number: int, text: str, probe: str) -> tuple[int, int]:
+    """Where in `text` the assistant says turn `number`: all that changes with it, from where it is asked for."""
+    other = [*messages[:number], {"role": ASSISTANT, "content": probe}, *messages[number + 1 :]]
+    head, found, tail = render(other, asks=False).partition(probe)
+    if not found:
+        raise _refusal(messages, "it leaves out a turn of the assistant")
+    # Some templates write an earlier turn differently once others follow it.
+    asked = render(messages[:number], asks=True)
+    begin = len(asked if text.startswith(asked) else commonprefix([text, head]))  # noqa: RUF071 (not paths)
+    return begin, len(text) - len(commonprefix([text[begin:][::-1], tail[::-1]]))  # noqa: RUF071
 
 
 def _located(tokenizer: Any, text: str, place: int) -> list[tuple[int, int, int]]:

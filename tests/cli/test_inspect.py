@@ -77,3 +77,20 @@ def test_the_table_shows_captions_as_text(folder):
     header, row = CliRunner().invoke(app, ["data", "inspect", "a.png"]).stdout.splitlines()
     assert header.split() == ["documents", "format", "width", "height", "frames", "seconds", "mean", "path"]
     assert row.split() == ["1", "image", "300", "200", "1", "0.00", "0.200", "a.png", r"'[bold]grey\x1b'"]
+
+
+def test_each_damaged_line_is_named_and_the_others_are_counted(folder):
+    (folder / "d.jsonl").write_text('{"text\n{"text": "one"}\n{"id": 2}\n{"text": "two"}\n')
+    result, found = inspect("d.jsonl")
+    assert (result.exit_code, found["d.jsonl"]["documents"]) == (2, 2)
+    assert [line[:22] for line in result.stderr.splitlines()] == ["error: d.jsonl, line 1", "error: d.jsonl, line 3"]
+
+
+def test_real_files_as_people_saved_them_hold_what_their_notes_say(sample_data):
+    result, found = inspect(sample_data / "as_saved")
+    assert result.exit_code == 0
+    for notes in json.loads((sample_data / "as_saved.json").read_text()):
+        each = found[str(sample_data / "as_saved" / notes["file"])]
+        each |= {"size": [each.get("width"), each.get("height")], "mean_0_to_1": each.get("mean")}
+        for key in notes.keys() & each.keys():
+            assert each[key] == pytest.approx(notes[key], abs=0.005), notes

@@ -21,6 +21,8 @@ from tests.data.media import assert_same, fakes, index_media, media_documents, p
 from tests.data.support import END, START, CharacterTokenizer, corpus, write_jsonl
 
 IMAGE, SOUND = {"type": "image", "path": "media/a.png"}, {"type": "audio", "path": "media/a.wav"}
+CALL = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]}
+ANSWER = [{"role": "tool", "tool_call_id": "1", "content": "7"}, {"role": "assistant", "content": "b"}]
 
 
 class Characters(CharacterTokenizer):
@@ -68,6 +70,11 @@ def trained_on(path, seq_len=128, **settings):
     [
         (chat("a", "b", "c", "de", "unanswered"), "^user\na$^assistant[\nb|$]$^user\nc$^assistant[\nde|$]"),
         (chat("s", "t", "b", roles=("system", "tool", "assistant")), "^system\ns$^tool\nt$^assistant[\nb|$]"),
+        (
+            {"tools": [{"f": 1}], "messages": [*chat("a")["messages"], CALL, *ANSWER]},
+            '^tools\n[{"f": 1}]$^user\na$^assistant[\n<call>{"name": "f", "arguments": {}}\n|$]$'
+            "^tool\n7$^assistant[\nb|$]",
+        ),
         (chat(["a", IMAGE, SOUND, "b"], "c"), "^user\na(Seen)(Heard)b$^assistant[\nc|$]"),
         (chat("a", [IMAGE]), "^user\na$^assistant\n(Drawn)"),
         (chat("a", ["b", IMAGE, "c", SOUND]), "^user\na$^assistant[\nb|$](Drawn)[^c|$](Spoken)"),
@@ -163,7 +170,8 @@ def test_another_template_is_other_data(tmp_path):
         (chat("a", " "), "says nothing"),
         (chat([{"type": "image", "path": "../a.png"}], "b"), "outside this file's folder"),
         (chat([IMAGE], "b"), "does not exist"),
-        ({"messages": [{"role": "assistant", "content": None, "tool_calls": [{}]}]}, "'tool_calls', which is not read"),
+        ({"messages": [{"role": "assistant", "content": None, "tool_calls": [{}]}]}, "has the tool call {}"),
+        ({"messages": [{"role": "assistant", "content": "a", "function_call": "f"}]}, "'function_call', which is not"),
         ({"messages": [{"role": "assistant", "content": "a", "weight": 0}]}, "'weight'"),
         ({"prompt": "a", "answer": "b", "inputs": ["/a.png"]}, "outside this file's folder"),
     ],

@@ -1,9 +1,12 @@
 """Chats against transformers' `apply_chat_template`."""
 
+import json
+
 import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from megatron_ernie.data.reading.chats import turns_in
 from megatron_ernie.data.reading.tasks import Task
 from megatron_ernie.errors import UserError
 from megatron_ernie.sequence.layout import lay_out
@@ -88,6 +91,45 @@ def assert_as_in_transformers(ours, peer, chat):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_ids_are_transformers_and_only_replies_and_their_ends_have_a_loss(tmp_path, name, metaspace):
     assert_as_in_transformers(*both(tmp_path, TEMPLATES[name], metaspace), CHAT)
+
+
+WITH_TOOLS = "{{ bos_token }}{{ tools | tojson if tools }}" + TEMPLATES["closed by the end token"].replace(
+    "{{ m.content | trim }}",
+    "{{ m.tool_call_id }}{{ m.content }}{% for c in m.tool_calls %}{{ c.id }}{{ c.function | tojson }}{% endfor %}",
+)
+
+
+def tool_chat(arguments):
+    call = {"id": "c1", "type": "function", "function": {"name": "add", "arguments": arguments}}
+    called = {"role": "assistant", "content": "", "tool_calls": [call]}
+    answered = {"role": "tool", "tool_call_id": "c1", "content": "4"}
+    tools = [{"type": "function", "function": {"name": "add", "description": "加"}}]
+    return {"messages": [*messages(CHAT[:2]), called, answered, *messages(CHAT[4:5])], "tools": tools}
+
+
+@pytest.mark.parametrize("written", [dict, json.dumps])
+def test_tool_calls_are_as_in_transformers_and_have_a_loss(tmp_path, written):
+    ours, peer = both(tmp_path, WITH_TOOLS)
+    chat = tool_chat({"a": 2, "b": "二"})
+    parts = encode_chat(ours, turns_in(tool_chat(written({"a": 2, "b": "二"})), "", None))
+    batch = lay_out([[parts]], sum(part.length for part in parts))
+    whole = peer.apply_chat_template(chat["messages"], tools=chat["tools"])["input_ids"]
+    assert batch.tokens[0].tolist() == whole[:-2]
+    said = peer.decode(batch.targets[batch.weights > 0].tolist())
+    assert said == 'c1{"name": "add", "arguments": {"a": 2, "b": "二"}}</s>It is 4 🙂</s>'
+    ends = [
+        encode_question(ours, turns_in(tool_chat(written({"a": text})), "", None))[0].count(peer.eos_token_id)
+        for text in ("a", "</s>")
+    ]
+    assert ends == [5, 5]
+
+
+@pytest.mark.parametrize(("key", "cause"), [("tools", "the tools"), ("other", "the tool calls")])
+def test_a_template_that_would_drop_tools_is_refused(tmp_path, key, cause):
+    ours, _ = both(tmp_path, TEMPLATES["closed by the end token"])
+    chat = tool_chat({})
+    with pytest.raises(UserError, match=f"it leaves out {cause}"):
+        encode_chat(ours, turns_in({"messages": chat["messages"], key: chat["tools"]}, "", None))
 
 
 def test_smollm2_is_trained_in_its_own_format():

@@ -28,7 +28,7 @@ def reading(path: Path) -> Iterator[None]:
 
 @contextmanager
 def open_text(path: Path, newline: str | None = None) -> Iterator["TextIOWrapper[Any]"]:
-    """Bytes that are not UTF-8 become surrogates, so that `check_decoded` can name their line."""
+    """Bytes that are not UTF-8 become surrogates, so that `to_utf8` can name their line."""
     with reading(path), gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
         try:
             yield _as_text(file, newline)
@@ -45,21 +45,20 @@ def decode(content: bytes, where: str) -> str:
         text = _as_text(BufferedReader(BytesIO(content))).read()
     except UnicodeDecodeError as error:
         raise DamagedRecordError(f"{where} {_NOT_TEXT}") from error
-    check_decoded(text, where, 1)
+    to_utf8(text, where, 1)
     return text.removeprefix("\ufeff")
 
 
-def check_decoded(text: str, path: Path | str, first_line: int) -> int:
-    """Returns its size in UTF-8."""
-    flaw = text.find("\0")
+def to_utf8(text: str, path: Path | str, first_line: int) -> bytes:
+    """Refuses what `open_text` could not decode, and the zeros that a crash or a binary format leaves."""
     try:
-        size = len(text) if text.isascii() else len(text.encode())
+        content, flaw = text.encode(), text.find("\0")
     except UnicodeEncodeError as error:
-        flaw = error.start
+        content, flaw = b"", error.start
     if flaw >= 0:
         line = first_line + text.count("\n", 0, flaw)
         raise DamagedRecordError(f"{path}, line {line} {_NOT_TEXT}")
-    return size
+    return content
 
 
 def can_be_cut(path: Path) -> bool:

@@ -3,14 +3,14 @@
 import fnmatch
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from megatron_ernie.data.reading.captions import CaptionFiles
-from megatron_ernie.data.reading.chats import read_chats
 from megatron_ernie.data.reading.formats import Format, format_of
-from megatron_ernie.data.reading.listings import Named, read_interleaved, read_metadata
+from megatron_ernie.data.reading.listings import Named
+from megatron_ernie.data.reading.records import read_listing
 from megatron_ernie.errors import UserError, ignore
 from megatron_ernie.media.file import modality_of
 
@@ -50,23 +50,16 @@ def _listed(paths: Iterable[Path]) -> dict[str, dict[str, bool]]:
     listed: dict[str, dict[str, bool]] = {}
     for path in paths:
         format, home = format_of(path, "text"), str(path.parent)
-        # The listing is among the files found, so its flaw is reported when it is read.
+        if format not in (Format.METADATA, Format.INTERLEAVED, Format.CHATS, Format.TASKS):
+            continue
+        # The listing is among the files found, so its flaws are reported when it is read.
         with suppress(UserError):
-            for file in _named_in(path, format):
+            parts = (part for _, line in read_listing(path, ignore) for part in line.parts)
+            for file in (part for part in parts if isinstance(part, Named)):
                 folder, _, name = file.path.rpartition("/")
                 formats = listed.setdefault(os.path.normpath(f"{home}/{folder}"), {})
                 formats[name] = formats.get(name, False) or format is Format.METADATA
     return listed
-
-
-def _named_in(path: Path, format: Format | None) -> Iterator[Named]:
-    if format is Format.METADATA:
-        yield from (file for _, file, _ in read_metadata(path, ignore))
-    elif format is Format.INTERLEAVED:
-        yield from (part for _, parts, _ in read_interleaved(path, ignore) for part in parts if isinstance(part, Named))
-    elif format in (Format.CHATS, Format.TASKS):
-        parts = (part for _, turns in read_chats(path, ignore) for turn in turns for part in turn.parts)
-        yield from (part for part in parts if isinstance(part, Named))
 
 
 def _unlisted(folder: Path, media: list[str], captioned: set[str], listed: dict[str, bool], key: str) -> list[str]:

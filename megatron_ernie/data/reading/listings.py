@@ -1,15 +1,21 @@
-"""JSON lines that name media files: a metadata.jsonl, and interleaved documents."""
+"""Lines of JSON that name media files: those of a metadata.jsonl and of interleaved documents, and their paths."""
 
+import errno
 import json
 import os
-from collections.abc import Callable, Iterator
+import stat
+from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron_ernie.data.reading.captions import Caption, caption_in, speaker_in
-from megatron_ernie.data.reading.lines import read_objects, string_in
-from megatron_ernie.errors import DamagedRecordError, OnDamage, skipping
+from megatron_ernie.data.reading.captions import caption_in, speaker_in
+from megatron_ernie.data.reading.lines import Fields, string_in
+from megatron_ernie.errors import DamagedRecordError, UserError
 from megatron_ernie.media.file import MediaFile, modality_of
+
+LINKED_FOLDERS = "ERNIE_LINKED_FOLDERS"
+"""The variable that lists where else links may lead. A data set that was downloaded cannot set it."""
 
 _MEDIA = ("image", "video", "audio")
 _PARTS = 'A part is a string, {"type": "text", "text": "..."} or {"type": "image", "path": "..."}, or video or audio.'
@@ -22,32 +28,38 @@ class Named(NamedTuple):
     """From the listing's folder, without `..`."""
 
 
-def read_metadata(path: Path, on_damage: OnDamage) -> Iterator[tuple[str, Named, Caption]]:
-    """Each line's place for messages, its file and its caption."""
-    for where, fields in read_objects(path, ["file_name", "text"], on_damage):
-        with skipping(on_damage):
-            if "file_name" not in fields:
-                raise DamagedRecordError(
-                    f"{where} has no key 'file_name', only {list(fields)[:20]}. A metadata.jsonl lists media files by "
-                    "that key. If this file is something else, rename it."
-                )
-            yield where, name_inside(string_in(fields, "file_name", where), where), caption_in(fields, where)
+class Listed(NamedTuple):
+    """A line, as a `Record` whose files are yet to be found."""
+
+    parts: tuple[str | Named, ...]
+    paired: bool = False
+    speaker: str | None = None
+    turns: tuple[tuple[str, int], ...] = ()
 
 
-def read_interleaved(path: Path, on_damage: OnDamage) -> Iterator[tuple[str, list[str | Named], str | None]]:
-    """Each line's place for messages, its parts and its speaker."""
-    for where, fields in read_objects(path, ["content"], on_damage):
-        with skipping(on_damage):
-            if not isinstance(content := fields.get("content"), list | str):
-                raise DamagedRecordError(f"{where} has no list under the key 'content', as other lines have. {_PARTS}")
-            if parts := parts_in(content, where, name_inside):
-                yield where, parts, speaker_in(fields, where)
+def pair_in(fields: Fields, where: str) -> Listed:
+    """From a line of a metadata.jsonl."""
+    if "file_name" not in fields:
+        raise DamagedRecordError(
+            f"{where} has no key 'file_name', only {list(fields)[:20]}. A metadata.jsonl lists media files by "
+            "that key. If this file is something else, rename it."
+        )
+    file, (text, speaker) = name_inside(string_in(fields, "file_name", where), where), caption_in(fields, where)
+    return Listed((file, text) if text else (file,), True, speaker)
+
+
+def interleaved_in(fields: Fields, where: str) -> Listed:
+    if not isinstance(content := fields.get("content"), list | str):
+        raise DamagedRecordError(f"{where} has no list under the key 'content', as other lines have. {_PARTS}")
+    return Listed(tuple(parts_in(content, where, name_inside)), False, speaker_in(fields, where))
 
 
 def parts_in(content: str | list[Any], where: str, name: Callable[[str, str], Any]) -> list[Any]:
     """Texts, of which neighbours are joined, and what `name` makes of each path of media and its place."""
+    if isinstance(content, str):
+        return [content] if content else []
     parts: list[Any] = []
-    for number, item in enumerate([content] if isinstance(content, str) else content, 1):
+    for number, item in enumerate(content, 1):
         part = _part(item, f"{where}, part {number}", name)
         if isinstance(part, str) and parts and isinstance(parts[-1], str):
             parts[-1] += "\n" + part if part else ""
@@ -58,19 +70,36 @@ def parts_in(content: str | list[Any], where: str, name: Callable[[str, str], An
 
 def locator(listing: Path) -> Callable[[Named, str], MediaFile]:
     """Finds a file that `listing` names somewhere. In Hugging Face's cache, both are links into one other folder."""
-    homes = tuple(f"{folder}/".replace("//", "/") for folder in (listing.parent.resolve(), listing.resolve().parent))
+    folder = listing.parent
+    allowed = [folder, listing.resolve().parent, *filter(None, os.environ.get(LINKED_FOLDERS, "").split(os.pathsep))]
+    homes = tuple(os.path.realpath(each).rstrip("/") + "/" for each in allowed)
+    real_folder = lru_cache(maxsize=1024)(lambda inner: os.path.realpath(folder / inner))
 
     def locate(named: Named, where: str) -> MediaFile:
-        path = listing.parent / named.path
-        if not (real := os.path.realpath(path)).startswith(homes):
-            raise DamagedRecordError(
-                f"{where}: a link leads {named.path} outside this file's folder, to {real}. Move it inside."
+        inner, _, name = named.path.rpartition("/")
+        real = f"{real_folder(inner)}/{name}"
+        real = os.path.realpath(real) if os.path.islink(real) else real  # noqa: PTH114 (a Path is slow)
+        if not real.startswith(homes):
+            # No damage to skip: it would cost a user who linked a folder of pictures all of them.
+            raise UserError(
+                f"{where}: a link leads {named.path} outside this file's folder, to {real}. If the link is yours, "
+                f"set {LINKED_FOLDERS} to the folder that it leads to."
             )
-        if not path.is_file():
-            raise DamagedRecordError(f"{where}: {path} does not exist. Add the file, or mend or remove the line.")
-        return MediaFile(path)
+        if not _is_file(real):
+            raise DamagedRecordError(f"{where}: {folder / named.path} does not exist. Add it, or remove the line.")
+        return MediaFile(folder / named.path)
 
     return locate
+
+
+def _is_file(path: str) -> bool:
+    """A disk that fails or refuses is an error, and never makes a file count as missing."""
+    try:
+        return stat.S_ISREG(os.stat(path).st_mode)  # noqa: PTH116 (a Path is slow)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+            raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        return False
 
 
 def _part(item: Any, where: str, name: Callable[[str, str], Any]) -> Any:

@@ -39,6 +39,7 @@ class MegatronPair:
         self._require(boundaries[0] == 0 and boundaries[-1] == self._sequences, "some sequences are in no document")
         size = int(pointers[-1]) + int(lengths[-1]) * self.dtype.itemsize
         self._require(tokens.stat().st_size == size, f"it needs {tokens.name} to be {size:,} bytes long")
+        self._require(size % self.dtype.itemsize == 0, "its last sequence does not start at a token")
         self._require(size > 0, "its documents are all empty")
 
     def documents(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:

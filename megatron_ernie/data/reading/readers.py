@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from megatron_ernie.data.reading.decoding import check_decoded, open_text, reading
+from megatron_ernie.data.reading.decoding import open_text, reading, to_utf8
 from megatron_ernie.data.reading.formats import Format, format_of
-from megatron_ernie.data.reading.lines import first_objects, read_lines, string_in
+from megatron_ernie.data.reading.lines import LONGEST_LINE, first_objects, not_a_string, read_lines
 from megatron_ernie.errors import DamagedRecordError, OnDamage, UserError, refuse, skipping
 
 LONGEST_TEXT_FILE = 2**22
@@ -43,17 +43,17 @@ def read_text_lines(
     path: Path, text_key: str, span: range | None = None, first: int = 1, on_damage: OnDamage = refuse
 ) -> Iterator[tuple[int, int, str]]:
     """As `read_lines`, with each object's text. A key that none of the file's first objects has is no mere damage."""
-    is_known, name = False, str(path)
+    is_known = False
     for number, size, fields in read_lines(path, [text_key], span, first, on_damage):
-        where = f"{name}, line {number}"
-        try:
-            if text_key not in fields:
-                is_known = is_known or any(text_key in each for each in first_objects(path))
-                kind = DamagedRecordError if is_known else UserError
-                raise kind(f"{where} has no key {text_key!r}. {_NAME_THE_KEY} {list(fields)[:20]}.")
-            yield number, size, string_in(fields, text_key, where)
-        except DamagedRecordError as error:
-            on_damage(error)
+        if isinstance(text := fields.get(text_key), str):
+            yield number, size, text
+        elif text_key in fields:
+            on_damage(not_a_string(fields, text_key, f"{path}, line {number}"))
+        else:
+            message = f"{path}, line {number} has no key {text_key!r}. {_NAME_THE_KEY} {list(fields)[:20]}."
+            if not (is_known := is_known or any(text_key in each for each in first_objects(path))):
+                raise UserError(message)
+            on_damage(DamagedRecordError(message))
 
 
 def read_column(
@@ -67,12 +67,13 @@ def read_column(
         first = 1 + sum(file.metadata.row_group(group).num_rows for group in range(groups.start if groups else 0))
         batches = file.iter_batches(batch_size=256, row_groups=groups, columns=[text_key], use_threads=False)
         for row, text in enumerate((text for batch in batches for text in batch.column(0).to_pylist()), first):
-            if isinstance(text, str):
-                yield row, text
-            elif text is None:
-                on_damage(DamagedRecordError(f"{path}, row {row}: {text_key!r} is null. Mend or remove the row."))
-            else:
+            if not isinstance(text, str | None):
                 raise UserError(f"{path}, row {row}: {text_key!r} is {text!r:.40}, not a string. Name another column.")
+            if text is None or len(text) >= LONGEST_LINE:
+                flaw = "null" if text is None else f"longer than {LONGEST_LINE:,} characters"
+                on_damage(DamagedRecordError(f"{path}, row {row}: {text_key!r} is {flaw}. Mend or remove the row."))
+            else:
+                yield row, text
 
 
 @contextmanager
@@ -96,6 +97,6 @@ def _plain_text(path: Path, on_damage: OnDamage) -> Iterator[str]:
         while text := file.read(LONGEST_TEXT_FILE):
             text += file.readline(LONGEST_TEXT_FILE)
             with skipping(on_damage):
-                check_decoded(text, path, line)
+                to_utf8(text, path, line)
                 yield text.removeprefix("\ufeff")
             line += text.count("\n")

@@ -4,16 +4,25 @@ import fnmatch
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from megatron_ernie.data.reading.captions import Caption, CaptionFiles
-from megatron_ernie.data.reading.chats import read_chats
+from megatron_ernie.data.reading.chats import chat_in
 from megatron_ernie.data.reading.decoding import reading
 from megatron_ernie.data.reading.formats import METADATA, Format, format_of
-from megatron_ernie.data.reading.listings import locator, read_interleaved, read_metadata
+from megatron_ernie.data.reading.lines import read_objects
+from megatron_ernie.data.reading.listings import Listed, Named, interleaved_in, locator, pair_in
 from megatron_ernie.data.reading.tar import read_tar
 from megatron_ernie.errors import DamagedRecordError, OnDamage, UserError, ignore, refuse, skipping
 from megatron_ernie.media.file import MediaFile, modality_of
+
+_LISTINGS = {
+    Format.METADATA: (pair_in, ("file_name", "text")),
+    Format.INTERLEAVED: (interleaved_in, ("content",)),
+    Format.JSON_LINES: (chat_in, ("messages",)),
+}
+"""What reads a line, and the keys that a message shows as an example."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,9 +43,7 @@ def read_records(path: Path, on_damage: OnDamage = refuse) -> Iterator[Record]:
 
     No media file is opened, so their damage shows later: `probe` and every decoder raise `DamagedRecordError`.
     """
-    readers = {Format.TAR: _tar, Format.METADATA: _metadata, Format.INTERLEAVED: _interleaved, Format.MEDIA: _folder}
-    read = (readers | {Format.JSON_LINES: _chats}).get(format_of(path))  # type: ignore[arg-type]
-    if read is None:
+    if (format := format_of(path)) is None or format not in (Format.TAR, Format.MEDIA, *_LISTINGS):
         raise ValueError(f"{path} is not in a format of records.")
     empty = True
 
@@ -46,7 +53,7 @@ def read_records(path: Path, on_damage: OnDamage = refuse) -> Iterator[Record]:
         on_damage(error)
 
     with reading(path):
-        for record in read(path, note):
+        for record in {Format.TAR: _tar, Format.MEDIA: _folder}.get(format, _listing)(path, note):
             empty = False
             yield record
     if empty:
@@ -71,40 +78,34 @@ def files_behind(path: Path) -> Iterator[Path]:
         yield from (part.path for part in parts if isinstance(part, MediaFile))
 
 
-def _pair(file: MediaFile, caption: Caption, where: str | None = None) -> Record:
-    return Record((file, caption.text) if caption.text else (file,), True, caption.speaker, where or str(file))
+def read_listing(path: Path, on_damage: OnDamage) -> Iterator[tuple[str, Listed]]:
+    """Each line of a metadata.jsonl, or of interleaved documents, chats or tasks, after its place for messages."""
+    read, keys = _LISTINGS[format_of(path) or Format.JSON_LINES]
+    for where, fields in read_objects(path, keys, on_damage):
+        with skipping(on_damage):
+            if (line := read(fields, where)).parts:
+                yield where, line
+
+
+def _pair(file: MediaFile, caption: Caption) -> Record:
+    return Record((file, caption.text) if caption.text else (file,), True, caption.speaker, str(file))
 
 
 def _tar(path: Path, on_damage: OnDamage) -> Iterator[Record]:
     return (_pair(file, caption) for file, caption in read_tar(path, on_damage))
 
 
-def _metadata(path: Path, on_damage: OnDamage) -> Iterator[Record]:
+def _listing(path: Path, on_damage: OnDamage) -> Iterator[Record]:
     locate = locator(path)
-    for where, named, caption in read_metadata(path, on_damage):
+    for where, line in read_listing(path, on_damage):
         with skipping(on_damage):
-            yield _pair(locate(named, where), caption, where)
-
-
-def _interleaved(path: Path, on_damage: OnDamage) -> Iterator[Record]:
-    locate = locator(path)
-    for where, parts, speaker in read_interleaved(path, on_damage):
-        with skipping(on_damage):
-            located = tuple(part if isinstance(part, str) else locate(part, where) for part in parts)
-            yield Record(located, False, speaker, where)
-
-
-def _chats(path: Path, on_damage: OnDamage) -> Iterator[Record]:
-    locate = locator(path)
-    for where, turns in read_chats(path, on_damage):
-        with skipping(on_damage):
-            parts = (part if isinstance(part, str) else locate(part, where) for turn in turns for part in turn.parts)
-            yield Record(tuple(parts), False, None, where, tuple((turn.role, len(turn.parts)) for turn in turns))
+            parts = tuple(part if isinstance(part, str) else locate(part, where) for part in line.parts)
+            yield Record(parts, line.paired, line.speaker, where, line.turns)
 
 
 def _folder(path: Path, on_damage: OnDamage) -> Iterator[Record]:
     folder, media, captions, metadata = _list_folder(path)
-    listed = {named.path: caption for file in metadata for _, named, caption in read_metadata(file, on_damage)}
+    listed, flaws = _captions_in(tuple((file, file.stat().st_ctime_ns, file.stat().st_size) for file in metadata))
 
     def load(name: str, most: int) -> tuple[str, bytes]:
         with (folder / name).open("rb") as file:
@@ -112,7 +113,20 @@ def _folder(path: Path, on_damage: OnDamage) -> Iterator[Record]:
 
     for name in media:
         with skipping(on_damage):
+            if flaws and name not in listed and not captions.of(name):
+                raise DamagedRecordError(f"{folder / name} may have lost its caption: {flaws[0]}")
             yield _pair(MediaFile(folder / name), listed.get(name) or captions.read(name, load))
+
+
+@lru_cache(maxsize=1)
+def _captions_in(metadata: tuple[tuple[Path, int, int], ...]) -> tuple[dict[str, Caption], list[DamagedRecordError]]:
+    """Given with each file's change time and size. A folder's files may come one by one, and each asks."""
+    captions, flaws = {}, list[DamagedRecordError]()
+    for _, line in (each for file, _, _ in metadata for each in read_listing(file, flaws.append)):
+        named, *text = line.parts
+        assert isinstance(named, Named)
+        captions[named.path] = Caption("".join(map(str, text)), line.speaker)
+    return captions, flaws[:1]
 
 
 def _list_folder(path: Path) -> tuple[Path, list[str], CaptionFiles, list[Path]]:

@@ -1,13 +1,14 @@
 import gzip
 import json
+import re
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from megatron_ernie.data.reading import lines, readers
-from megatron_ernie.data.reading.readers import read_documents
-from megatron_ernie.errors import UserError
+from megatron_ernie.data.reading.readers import read_documents, read_text_lines
+from megatron_ernie.errors import UserError, ignore
 
 TEXTS = ["First line.\nSecond line.", "春眠不觉晓\u2028处处闻啼鸟\x85", " \t", "A rocket: 🚀\r\n"]
 LINES = [json.dumps({"id": n, "text": text}, ensure_ascii=False) for n, text in enumerate(TEXTS)]
@@ -71,11 +72,11 @@ def test_the_text_key_is_a_setting(tmp_path):
 FLAWS = {
     "cut.jsonl": (CLEAN + '\n{"text": "unfinis', "line 6 is not valid JSON"),
     "indented.jsonl": (json.dumps({"text": "a"}, indent=2), "line 1 is not valid JSON.*one object"),
-    "nested.jsonl": ("[" * 100_000, "line 1 is not valid JSON"),
+    "nested.jsonl": ("[" * 100_000, "line 1 is not valid JSON.*nested over 200"),
     "array.jsonl": ('[{"text": "a"}]', "line 1 is not a JSON object"),
     "key.jsonl": (CLEAN + '{"content": "a"}', r"line 5 has no key 'text'.*data.text_key.*content"),
     "null.jsonl": (CLEAN + '{"text": null}', "line 5: 'text' is null"),
-    "half.jsonl": (r'{"text": "a\ud83d"}', r"line 1 holds .*ud83d"),
+    "half.jsonl": (r'{"text": "a\ud83d"}', "line 1 .*half of a character"),
     "gbk.jsonl": (CLEAN.encode() + '{"text": "中文"}'.encode("gbk"), "line 5 is not UTF-8"),
     "zipped.jsonl": (gzip.compress(CLEAN.encode()), "compressed"),
     "blank.jsonl": ("\ufeff\r\n\n", "is empty"),
@@ -105,6 +106,55 @@ def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(lines, "LONGEST_LINE", 100)
     with pytest.raises(UserError, match="line 5 is longer than 100"):
         read(tmp_path, "a.jsonl", CLEAN + json.dumps({"text": "a" * 100}))
+
+
+DAMAGED_LINES = [
+    b'{"text": "cut',
+    b'{"text": "\xff"}',
+    b"\0" * 30,
+    b"[]",
+    b'{"id": 1}',
+    b'{"text": 7}',
+    b'{"text": "a", "b": ' + b"[" * 201 + b"]" * 201 + b"}",
+    b'{"text": "' + "长".encode() * 1100 + b'"}',
+]
+
+
+@pytest.mark.parametrize("line", DAMAGED_LINES, ids=range(8))
+def test_a_damaged_line_costs_only_itself_in_the_file_and_in_any_span(tmp_path, monkeypatch, line):
+    monkeypatch.setattr(lines, "LONGEST_LINE", 500)
+    path, half, damage = tmp_path / "a.jsonl", line + b"\r\n" + CLEAN.encode(), []
+    path.write_bytes(half * 2)
+    assert list(read_documents(path, "text", damage.append)) == TEXTS * 2
+    for span, first in (range(len(half)), 1), (range(len(half), 2 * len(half)), 6):
+        assert [text for _, _, text in read_text_lines(path, "text", span, first, damage.append)] == TEXTS
+    assert [re.match(r".*a\.jsonl, line (\d)", str(error))[1] for error in damage] == ["1", "6"] * 2
+
+
+def test_a_null_row_and_an_undecodable_text_file_are_damaged_records(tmp_path):
+    damage = []
+    for name, content, left in ("a.parquet", parquet(text=[None, "b"]), ["b"]), ("a.txt", b"\xff", []):
+        (tmp_path / name).write_bytes(content)
+        assert list(read_documents(tmp_path / name, "text", damage.append)) == left
+    assert len(damage) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", b'{"body": "a"}\n' * 3, "no key 'text'"),
+        ("a.jsonl.gz", gzip.compress(CLEAN.encode())[:-20], "not a whole gzip"),
+        ("bomb.jsonl.gz", gzip.compress(b"a" * 10**6), "longer than 500"),
+        ("a.txt", "cut".encode("utf-16")[:-1], "not UTF-8"),
+    ],
+    ids=range(4),
+)
+def test_a_mistake_about_the_whole_file_is_never_skipped(tmp_path, monkeypatch, name, content, cause):
+    monkeypatch.setattr(lines, "LONGEST_LINE", 500)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=cause) as error:
+        list(read_documents(tmp_path / name, "text", ignore))
+    assert error.type is UserError
 
 
 def test_real_files_as_people_saved_them(sample_data):

@@ -1,4 +1,5 @@
 import json
+import re
 import tarfile
 
 import pytest
@@ -6,12 +7,12 @@ import pytest
 from megatron_ernie.data.reading.files import find_files
 from megatron_ernie.data.reading.formats import RECORD_FORMATS, Format, format_of
 from megatron_ernie.data.reading.records import files_behind, read_records
-from megatron_ernie.errors import UserError
+from megatron_ernie.errors import UserError, ignore
 from tests.support.media import cut, write_tar
 
 PAIRS = {
     "a.png": "A",
-    "a.txt": "an apple",
+    "a.txt": "an apple".encode("utf-16"),
     "my photo.v2.JPG": "B",
     "my photo.v2.TXT": "\ufefftwo\r\nlines\r\n",
     "火箭.wav": "C",
@@ -23,6 +24,7 @@ PAIRS = {
     "both.txt": "the text",
     "long.gif": "F",
     "long.gif.txt": "by its whole name",
+    ".DS_Store": "\0",
     "bare.flac": "G",
     "blank.png": "H",
     "blank.txt": "",
@@ -150,6 +152,76 @@ def test_a_path_may_not_leave_the_folder(tmp_path, name, listing):
     (tmp_path / "set/link.png").symlink_to("../out.png")
     with pytest.raises(UserError, match=f"{listing}, line 1.*outside this file's folder"):
         records(tmp_path / "set")
+
+
+def test_a_linked_folder_is_followed_only_where_the_user_allows_it(tmp_path, monkeypatch):
+    fill(tmp_path, {"disk/a.png": "A", "disk2/b.png": "B", "set/metadata.jsonl": lines(listed("images/a.png"))})
+    (tmp_path / "set/images").symlink_to("../disk")
+    with pytest.raises(UserError, match="ERNIE_LINKED_FOLDERS"):
+        list(read_records(tmp_path / "set/metadata.jsonl", ignore))
+    monkeypatch.setenv("ERNIE_LINKED_FOLDERS", f"/elsewhere:{tmp_path / 'disk'}")
+    (tmp_path / "alias").symlink_to("set")
+    assert records(tmp_path / "set") == records(tmp_path / "alias") == [(b"A", "one", None)]
+    (tmp_path / "disk/a.png").unlink()
+    (tmp_path / "disk/a.png").symlink_to("../disk2/b.png")
+    with pytest.raises(UserError, match="outside this file's folder"):
+        records(tmp_path / "set")
+
+
+def listed(name):
+    return {"file_name": name, "text": "one"}
+
+
+def salvaged(path):
+    """The first file of each record that is left, and the messages."""
+    damage = []
+    return [record.parts[0].read() for record in read_records(path, damage.append)], "\n".join(map(str, damage))
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("metadata.jsonl", listed),
+        ("pages.jsonl", lambda name: {"content": [{"image": name}]}),
+        ("tasks.jsonl", lambda name: {"prompt": "?", "answer": "1", "inputs": name}),
+        (
+            "chats.jsonl",
+            lambda name: {"messages": [{"role": role, "content": [{"image": name}]} for role in ("user", "assistant")]},
+        ),
+    ],
+)
+def test_a_listing_goes_on_after_each_damaged_line(tmp_path, name, line):
+    names = "a.png", "gone.png", "../a.png", "n" * 300 + ".png", "b.png"
+    fill(tmp_path, {"a.png": "A", "b.png": "B", name: "{\n" + lines({"id": 1}, *map(line, names))})
+    contents, damage = salvaged(tmp_path / name)
+    assert contents == [b"A", b"B"]
+    assert re.findall(rf"{name}, line (\d)", damage) == ["1", "2", "4", "5", "6"]
+
+
+def test_a_tar_goes_on_after_each_damaged_member_and_leads_nowhere(tmp_path):
+    fill(tmp_path, {"secret.png": "secret", "secret.txt": "secret"})
+    members = {"0.png": "A", "0.json": "{", "1.txt": "alone", "../secret.png": "B", "2.png": "C", "README.txt": "?"}
+    with tarfile.open(write_tar(tmp_path / "a.tar", members), "a") as tar:
+        for name, kind in ("2.txt", tarfile.SYMTYPE), ("3.png", tarfile.SYMTYPE), ("4.png", tarfile.LNKTYPE):
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = kind, str(tmp_path / f"secret{name[1:]}")
+            tar.addfile(link)
+    contents, damage = salvaged(tmp_path / "a.tar")
+    assert contents == [b"B"]
+    assert sorted(re.findall(r"(?m)^(\S+) in .*a\.tar", damage)) == ["0.json", "1.txt", "2.txt", "3.png", "4.png"]
+
+
+def test_a_picture_does_not_lose_its_caption_to_a_damaged_line_unnoticed(tmp_path):
+    fill(tmp_path, {"a.png": "A", "b.png": "B", "metadata.jsonl": lines(listed("a.png")) + '{"file_name": "b.p'})
+    contents, damage = salvaged(tmp_path / "*.png")
+    assert contents == [b"A"] and re.search(r"b\.png .*metadata.jsonl, line 2", damage)
+
+
+def test_a_tar_with_a_zeroed_header_is_not_taken_for_a_shorter_one(tmp_path):
+    content = write_tar(tmp_path / "a.tar", {"0.png": "A", "1.png": "B", "2.png": "C"}).read_bytes()
+    (tmp_path / "a.tar").write_bytes(content[:1024] + bytes(1024) + content[2048:])
+    with pytest.raises(UserError, match="breaks off after 1 files"):
+        salvaged(tmp_path / "a.tar")
 
 
 def test_a_snapshot_whose_files_are_all_links_is_read(tmp_path):
