@@ -33,7 +33,7 @@ def read_config(kind: type[S], path: Path, overrides: Sequence[str] = ()) -> S:
     except ValidationError as error:
         # A misspelt key is the likely cause of any other complaint.
         first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        raise UserError(_explain(first, kind, path)) from error
+        raise UserError(_explain(first, kind, path).replace("\xa0", "<no-break space>")) from error
 
 
 def config_text(settings: Settings) -> str:
@@ -74,7 +74,8 @@ def _parse(content: bytes | str, origin: str) -> Any:
         if "nesting depth" in str(error.problem):  # libyaml looks ahead, and may meet its own limit first.
             raise UserError(f"{origin} {_TOO_DEEP}") from error
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and isinstance(content, bytes) else ""
-        raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.") from error
+        hint = " Indent without tabs, and quote odd values." if "cannot start any token" in str(error.problem) else ""
+        raise UserError(f"{origin}{line} is not valid YAML: {error.problem}.{hint}") from error
     except yaml.YAMLError as error:
         raise UserError(f"{origin} is not YAML text. Save it as UTF-8.") from error
 

@@ -84,6 +84,7 @@ def test_an_override_means_what_was_typed(read, override, key, value):
         ("train.tokens=5", "train.steps and train.tokens are both set"),
         ("train.steps=null", "Set train.steps or train.tokens"),
         ("train.seq_len=1e9", "more than the limit of 1,048,576 tokens"),
+        ("run.dir=\udcff", "is not UTF-8 text"),
         ("run=null", "run.dir is not set"),
         ("run.dir=", "run.dir is not set"),
         ("model=big", "model is a section"),
@@ -113,9 +114,10 @@ def test_a_mistake_is_named(read, override, message):
         ("a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(2000)), "the limit is 32 levels"),
         ("a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(20)), "over 16 MiB"),
         ("a0: &a0 {}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n},' * 9}]}}\n" for n in range(12)), "16 MiB"),
+        (CLEAN.replace("steps: ", "steps:\xa0"), "steps:<no-break space>10"),
         (CLEAN.replace("a.jsonl", r'"a\0"'), "job.yaml, line 4 is not valid YAML"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_bad_file_is_named(read, content, message):
     with pytest.raises(UserError, match=re.escape(message)):
@@ -171,7 +173,7 @@ def fuzz_overrides(kind, seed, rounds):
 )
 def test_any_override_is_refused_or_gives_a_config_that_reads_back(tmp_path, kind, example):
     accepted = 0
-    for overrides in fuzz_overrides(kind, 0, 200):
+    for overrides in fuzz_overrides(kind, 0, 400):
         try:
             settings = read_config(kind, EXAMPLES / example, overrides)
         except UserError:

@@ -1,5 +1,6 @@
 """The config of `ernie data prepare`."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -147,5 +148,5 @@ class PrepareConfig(Settings):
 
 def folder_of(path: str, kind: str) -> Path | None:
     """Where a run, a prepared folder or a folder of tokenizers keeps the one of that kind, if `path` is such."""
-    folders = (Path(path, within, kind).expanduser() for within in ("tokenizers", ""))
-    return next((folder for folder in folders if folder.is_dir()), None)
+    folders = (Path(os.path.expanduser(path), within, kind) for within in ("tokenizers", ""))  # noqa: PTH111
+    return next((folder for folder in folders if os.path.isdir(folder)), None)  # noqa: PTH112 (never raises)

@@ -1,5 +1,6 @@
 """Captions, from the .txt or .json file that shares a media file's name or from a line of a metadata.jsonl."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -53,15 +54,22 @@ def caption_in(fields: dict[str, Any], where: str) -> Caption:
             f"{where} has no key 'text' or 'caption', only {list(fields)[:20]}. "
             'Rename the one that holds the caption, or add "text": null if there is none.'
         )
-    texts = (string_in(fields, key, where) for key in _KEYS if fields.get(key) is not None)
+    texts = (string_in(fields, key, where) for key in _KEYS if _is_given(fields.get(key)))
     return Caption(next(texts, "").replace("\r\n", "\n").strip(), speaker_in(fields, where))
 
 
 def speaker_in(fields: dict[str, Any], where: str) -> str | None:
     speaker = fields.get("speaker")
-    if isinstance(speaker, int):
-        return str(speaker)
-    return None if speaker is None else string_in(fields, "speaker", where).strip() or None
+    if not _is_given(speaker):
+        return None
+    if isinstance(speaker, int | float):
+        return str(speaker).removesuffix(".0")
+    return string_in(fields, "speaker", where).strip() or None
+
+
+def _is_given(value: Any) -> bool:
+    """pandas has NaN for an empty cell, and then makes floats of the column's numbers."""
+    return value is not None and not (isinstance(value, float) and math.isnan(value))
 
 
 def _decode(where: str, content: bytes) -> str:

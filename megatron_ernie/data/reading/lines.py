@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from itertools import count, islice
@@ -19,6 +20,7 @@ LONGEST_LINE = 2**26
 _FIRST_OBJECTS = 100
 _LONGEST_SKIP = 4
 """A line of this many times the limit is not followed to its end, which a small gzip file can put terabytes away."""
+_ARRAY = re.compile(r"\ufeff?\s*\[\s*(\{|$)")
 _CAUSES = {"recursion limit": "it is nested over 200 deep", "hex escape": "a \\u escape is half of a character"}
 
 Fields = dict[str, Any]
@@ -56,6 +58,8 @@ def read_lines(
         for number in count(first):
             if left <= 0 or not (line := file.readline(LONGEST_LINE)):
                 return
+            if number == 1 and not (span and span.start) and _ARRAY.match(line):
+                raise UserError(f"{path}, line 1 is not a JSON object, but an array of them. Convert it: jq -c '.[]'")
             try:
                 if len(line) == LONGEST_LINE:
                     raise DamagedRecordError(

@@ -145,9 +145,10 @@ def test_a_null_row_and_an_undecodable_text_file_are_damaged_records(tmp_path):
         ("a.jsonl", b'{"body": "a"}\n' * 3, "no key 'text'"),
         ("a.jsonl.gz", gzip.compress(CLEAN.encode())[:-20], "not a whole gzip"),
         ("bomb.jsonl.gz", gzip.compress(b"a" * 10**6), "longer than 500"),
+        ("a.jsonl", json.dumps([{"text": "a"}] * 3, indent=1).encode(), "but an array"),
         ("a.txt", "cut".encode("utf-16")[:-1], "not UTF-8"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_a_mistake_about_the_whole_file_is_never_skipped(tmp_path, monkeypatch, name, content, cause):
     monkeypatch.setattr(lines, "LONGEST_LINE", 500)

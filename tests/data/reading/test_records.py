@@ -1,4 +1,5 @@
 import json
+import math
 import re
 import tarfile
 
@@ -166,6 +167,12 @@ def test_a_linked_folder_is_followed_only_where_the_user_allows_it(tmp_path, mon
     (tmp_path / "disk/a.png").symlink_to("../disk2/b.png")
     with pytest.raises(UserError, match="outside this file's folder"):
         records(tmp_path / "set")
+
+
+def test_a_listing_from_pandas_gives_the_clean_captions(tmp_path):
+    rows = listed("a.png") | {"speaker": 7.0}, {"file_name": "b.png", "text": math.nan, "speaker": math.nan}
+    fill(tmp_path, {"a.png": "A", "b.png": "B", "metadata.jsonl": lines(*rows)})
+    assert records(tmp_path) == [(b"A", "one", "7"), (b"B", None)]
 
 
 def listed(name):
