@@ -48,7 +48,7 @@ class _Loader(yaml.CSafeLoader):
 # A value stays text until its setting's type reads it. YAML's own guesses would make 1e-4 a string, 010 eight, and a
 # folder named 1.10 or no something else.
 for _tag in _SCALARS:
-    _Loader.add_constructor(_tag, _Loader.construct_scalar)
+    _Loader.add_constructor(_tag, lambda loader, node: loader.construct_scalar(node))
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -82,15 +82,14 @@ def _parse(content: bytes | str, origin: str) -> Any:
 
 def _check_shape(events: Iterator[Any], origin: str) -> None:
     """Before anything is built, as a few aliases can stand for billions of values."""
-    anchors: dict[str, tuple[float, float]] = {}
+    anchors: dict[str | None, tuple[float, float]] = {}
 
     def measure(event: Any, depth: int) -> tuple[float, float]:
         """The bytes and the levels of the value that begins with `event`."""
         if isinstance(event, yaml.AliasEvent):
             return anchors.get(event.anchor, (0, 0))
         if "\0" in (text := getattr(event, "value", "")) or event.tag not in (None, *_SCALARS):
-            problem = "it has a tag (!) or a \\0, and no setting takes those"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+            raise _invalid(event, "it has a tag (!) or a \\0, and no setting takes those")
         anchors[event.anchor] = 0, math.inf  # For an alias within the value itself.
         size, levels = float(max(len(text), _LEAST_BYTES)), 0.0
         for inner in _within(event, events):
@@ -116,10 +115,13 @@ def _within(event: Any, events: Iterator[Any]) -> Iterator[Any]:
             return
         if isinstance(event, yaml.MappingStartEvent) and number % 2 == 0 and isinstance(inner, yaml.ScalarEvent):
             if inner.value in keys:
-                problem = f"the key {inner.value} is given twice"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=inner.start_mark)
+                raise _invalid(inner, f"the key {inner.value} is given twice")
             keys.add(inner.value)
         yield inner
+
+
+def _invalid(event: Any, problem: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
 
 
 def _apply(override: str, values: dict[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,10 @@ MOST_ANIMATION_PIXELS = 2**32
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 # The further pictures of a TIFF or of a phone's JPEG are pages, previews and depth maps.
 _ANIMATED = ("GIF", "WEBP", "PNG", "AVIF")
-_FLAWS = (OSError, SyntaxError, ValueError, EOFError, IndexError, TypeError, RuntimeError, OverflowError, struct.error)
+_FLAWS = (
+    *(OSError, SyntaxError, ValueError, EOFError, IndexError, TypeError, RuntimeError, OverflowError, struct.error),
+    AssertionError,  # Pillow's answer to a GIF without a palette.
+)
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -42,11 +45,7 @@ def probe_image(file: MediaFile) -> Header:
         width, height = image.size[::-1] if _orientation(image) >= 5 else image.size
         if not _is_animated(image):
             return Header("image", width, height, 1)
-        file.check_pixels(width, height, MOST_FRAME_PIXELS)
-        if (frames := getattr(image, "n_frames", 1)) * width * height > MOST_ANIMATION_PIXELS:
-            size = f"has {frames} frames of {width} x {height} pixels"
-            raise file.too_large(size, MOST_ANIMATION_PIXELS, "Save it as an MP4")
-        ends = list(_frame_ends(image))
+        ends = list(_frame_ends(file, image))
         file.check_seconds(ends[-1])
         return Header("video", width, height, len(ends), ends[-1])
 
@@ -55,7 +54,7 @@ def image_shots(file: MediaFile, view: View) -> Iterator[Shot]:
     with _opened(file) as image:
         _, box = image.draft(None, view.enough(*image.size)) or (None, None)
         render = partial(_render, file, image, box, _orientation(image), view)
-        for until in _frame_ends(image) if _is_animated(image) else [0.0]:
+        for until in _frame_ends(file, image) if _is_animated(image) else [0.0]:
             yield Shot(until, render)
 
 
@@ -85,10 +84,15 @@ def _is_animated(image: Image.Image) -> bool:
     return image.format in _ANIMATED and getattr(image, "is_animated", False)
 
 
-def _frame_ends(image: Image.Image) -> Iterator[float]:
+def _frame_ends(file: MediaFile, image: Image.Image) -> Iterator[float]:
     """Steps through an animation, and gives the second at which each frame ends."""
-    milliseconds = 0.0
+    milliseconds, frames = 0.0, getattr(image, "n_frames", 1)
     for frame in ImageSequence.Iterator(image):
+        width, height = frame.size  # A GIF may grow on the way.
+        file.check_pixels(width, height, MOST_FRAME_PIXELS)
+        if frames * width * height > MOST_ANIMATION_PIXELS:
+            size = f"has {frames} frames of {width} x {height} pixels"
+            raise file.too_large(size, MOST_ANIMATION_PIXELS, "Save it as an MP4")
         if frame.tell() == 0 and frame.info.get("default_image"):
             continue  # What a PNG shows where animations are not played.
         frame.load()

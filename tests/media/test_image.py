@@ -167,3 +167,12 @@ def test_pictures_as_people_save_them(sample_data):
         assert found.std() > 10
         if "mean_0_to_1" in entry:
             assert found.mean() / 255 == pytest.approx(entry["mean_0_to_1"], abs=0.002)
+
+
+def test_a_gif_that_grows_past_the_limit_is_refused_before_it_is_decoded(tmp_path):
+    def frame(side):
+        return b"," + struct.pack("<4HB", 0, 0, side, side, 0) + b"\2\2D\1\0"
+
+    (tmp_path / "a.gif").write_bytes(b"GIF89a\1\0\1\0\x80" + bytes(8) + frame(1) + frame(9000) + b";")
+    with pytest.raises(UserError, match="9000 x 9000 pixels, and the limit"):
+        probe(MediaFile(tmp_path / "a.gif"))

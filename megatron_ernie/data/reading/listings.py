@@ -71,7 +71,8 @@ def parts_in(content: str | list[Any], where: str, name: Callable[[str, str], An
 def locator(listing: Path) -> Callable[[Named, str], MediaFile]:
     """Finds a file that `listing` names somewhere. In Hugging Face's cache, both are links into one other folder."""
     folder = listing.parent
-    allowed = [folder, listing.resolve().parent, *filter(None, os.environ.get(LINKED_FOLDERS, "").split(os.pathsep))]
+    linked = [Path(each) for each in os.environ.get(LINKED_FOLDERS, "").split(os.pathsep) if each]
+    allowed = [folder, listing.resolve().parent, *linked]
     homes = tuple(os.path.realpath(each).rstrip("/") + "/" for each in allowed)
     real_folder = lru_cache(maxsize=1024)(lambda inner: os.path.realpath(folder / inner))
 
