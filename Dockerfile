@@ -1,34 +1,38 @@
-# The GPU stack: Python 3.12, CUDA 13.0, and the torch and triton of requirements/gpu.txt.
+# docs/installing.md describes the targets and the build arguments.
 #
 #   docker build -t ernie .                        docker run --gpus all ernie ernie train CONFIG
-#                                                  docker run --gpus all --ipc host ernie torchrun ...
 #   docker build -t ernie-test --target test .     docker run --gpus all ernie-test
 #   docker build -t ernie-bench --target bench .   docker run --gpus all ernie-bench
-#
-# The working folder is /workspace. Mount data and runs below it, and pass --user if your id is not 1000.
 
 # torch's wheels bring CUDA's libraries, so the smallest CUDA image is enough.
-FROM nvidia/cuda:13.0.2-base-ubuntu24.04 AS stack
+ARG BASE=nvidia/cuda:13.0.2-base-ubuntu24.04
+FROM ${BASE} AS stack
+ARG PYTHON=python3.12
 # The compiler and Python's headers stay, because Triton builds its launchers at run time.
-# Ubuntu withdraws superseded packages, so the release is their only lasting pin.
+# Ubuntu and Debian withdraw superseded packages, so the release is their only lasting pin.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ git make python3.12-dev python3.12-venv tini \
+    && apt-get install --yes --no-install-recommends g++ git make "$PYTHON-dev" "$PYTHON-venv" tini \
     && rm -rf /var/lib/apt/lists/* \
-    && python3.12 -m venv /opt/venv \
+    && "$PYTHON" -m venv /opt/venv \
     && install --directory --mode 1777 /workspace /workspace/runs
-# torch and Triton need a user name and a writable home for their caches, whatever id the container runs as.
-ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1 USER=ernie HOME=/tmp
+ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
 WORKDIR /workspace
 COPY requirements /opt/requirements
-RUN pip install -r /opt/requirements/gpu.txt -c /opt/requirements/constraints.txt
+ARG STACK=gpu
+ARG PIP_EXTRA_INDEX_URL
+# Packages are built without isolation from here on, because an isolated build would ignore these pins.
+RUN cat "/opt/requirements/$STACK.txt" /opt/requirements/constraints.txt > /opt/pins.txt \
+    && pip install --constraint /opt/pins.txt torch triton ninja pybind11 setuptools wheel
 # tini passes `docker stop` on to the command.
 ENTRYPOINT ["tini", "--"]
 
 
 FROM stack AS test
 COPY --chown=1000:1000 . .
-RUN pip install -r requirements/gpu.txt -c requirements/constraints.txt --editable ".[dev]"
+RUN pip install --constraint /opt/pins.txt --no-build-isolation --editable ".[dev]"
+# torch and Triton need a user name and a writable home for their caches, whatever id the container runs as.
+ENV USER=ernie HOME=/tmp
 USER 1000:1000
 CMD ["pytest"]
 
@@ -43,28 +47,28 @@ ARG FLASH_ATTN_CUDA_ARCHS="80;90"
 # Transformer Engine must use torch's cuDNN and NCCL, as a process can hold only one of each.
 ARG NVIDIA_WHEELS=/opt/venv/lib/python3.12/site-packages/nvidia
 ENV CUDA_HOME=/usr/local/cuda CUDNN_HOME=$NVIDIA_WHEELS/cudnn
-# Later Transformer Engine wheels call into a newer cuBLAS than CUDA 13.0 has, and this one accepts no later flash-attn.
-RUN pip install -c /opt/requirements/constraints.txt ninja numpy packaging psutil setuptools wheel \
-    && CPATH=$NVIDIA_WHEELS/cudnn/include:$NVIDIA_WHEELS/nccl/include \
+RUN pip install --constraint /opt/pins.txt numpy packaging psutil \
+    && CPATH="$NVIDIA_WHEELS/cudnn/include:$NVIDIA_WHEELS/nccl/include" \
     FLASH_ATTENTION_FORCE_BUILD=TRUE NVTE_PYTORCH_FORCE_BUILD=TRUE \
-    pip install --no-build-isolation -r /opt/requirements/gpu.txt -c /opt/requirements/constraints.txt \
-    flash-attn==2.8.3 "transformer-engine[pytorch,core-cu13]==2.12.0" liger-kernel==0.8.7
+    pip install --constraint /opt/pins.txt --no-build-isolation --requirement /opt/requirements/bench.txt
 # PyPI's `apex` is an unrelated package. The pin is a commit, as tag 25.09 still builds for sm_70, which CUDA 13 lacks.
-RUN APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --no-build-isolation -c /opt/requirements/constraints.txt \
+RUN APEX_CPP_EXT=1 APEX_CUDA_EXT=1 pip install --constraint /opt/pins.txt --no-build-isolation \
     "apex @ git+https://github.com/NVIDIA/apex.git@6424da3b4faa6c8f062da4a48c424fff3f02d42d"
 
 
 FROM rivals AS bench
 COPY --chown=1000:1000 . .
-RUN pip install -r requirements/gpu.txt -c requirements/constraints.txt --editable ".[dev]"
+RUN pip install --constraint /opt/pins.txt --no-build-isolation --editable ".[dev]"
+ENV USER=ernie HOME=/tmp
 USER 1000:1000
 CMD ["python", "-m", "benchmarks"]
 
 
-# The last stage is the one that is built by default.
+# The last stage is the one that is built by default. It has transformers for the tokenizers' teachers.
 FROM stack AS runtime
-RUN --mount=target=/source,readwrite \
-    pip install -r /source/requirements/gpu.txt -c /source/requirements/constraints.txt /source
+RUN --mount=type=bind,target=/source,rw \
+    pip install --constraint /opt/pins.txt --no-build-isolation "/source[transformers]"
 COPY --chown=1000:1000 examples examples
+ENV USER=ernie HOME=/tmp
 USER 1000:1000
 CMD ["ernie", "--help"]

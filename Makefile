@@ -12,7 +12,7 @@ INSTALL = $(BIN)/pip install --quiet --constraint requirements/constraints.txt -
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest
 WORKERS = --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-kernels test-large lint install gpu-check
+.PHONY: demo test test-kernels test-large test-install lint install gpu-check
 
 demo: install
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
@@ -29,6 +29,10 @@ test-kernels: install $(VENV)/.dev
 
 test-large: install $(VENV)/.dev
 	$(PYTEST) -m large -rP
+
+# Installs from a wheel, the source archive and a git URL, each into a new environment, and trains there.
+test-install: install $(VENV)/.dev
+	$(PYTEST) -m large tests/test_install.py
 
 lint: install $(VENV)/.dev
 	$(BIN)/ruff check
@@ -57,7 +61,7 @@ ifeq ($(STACK),gpu)
 	fi
 endif
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) "setuptools>=77" pybind11 ninja
+	$(INSTALL) pybind11 ninja
 	@rm -f $(VENV)/.cpu $(VENV)/.gpu && touch $@
 
 $(VENV)/.built: $(VENV)/.$(STACK) setup.py $(wildcard csrc/*/*)
