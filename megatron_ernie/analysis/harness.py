@@ -5,10 +5,9 @@ It encodes, splits and truncates as the harness's transformers backend does, so 
 
 import logging
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
@@ -16,16 +15,12 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
-from megatron_ernie.analysis.evaluation import BATCH_POSITIONS
+from megatron_ernie.analysis.continuations import Pair, score_continuations
 from megatron_ernie.errors import UserError
 from megatron_ernie.inference.model import load
 from megatron_ernie.inference.request import Request
-from megatron_ernie.sequence.layout import Piece, lay_out
 
 log = logging.getLogger(__name__)
-
-Pair = tuple[list[int], list[int]]
-"""The ids of a context and of its continuation."""
 
 _GENERATION_SETTINGS = ("until", "max_gen_toks", "do_sample", "temperature", "top_p")
 
@@ -107,7 +102,6 @@ class HarnessModel(TemplateLM):
         return self._score([(context, continuation) for _, context, continuation in requests], disable_tqdm)
 
     def _score(self, pairs: Sequence[Pair], silent: bool) -> list[tuple[float, bool]]:
-        """Each continuation's log-probability, and whether greedy decoding gives it."""
         sizes = [len(continuation) for _, continuation in pairs]
         if misfits := [size for size in sizes if not 0 < size <= self.max_length]:
             raise UserError(
@@ -115,23 +109,9 @@ class HarnessModel(TemplateLM):
                 f"{self.max_length}. Mend the task, or leave it out."
             )
         texts = _truncate([context + rest for context, rest in pairs], [self.max_length + 1] * len(pairs))
-        rows = tqdm(self._score_packed(texts), "Scoring", len(texts), disable=silent or self._silent)
-        return [
-            (float(log_probs[-size:].sum(dtype=np.float64)), bool(is_greedy[-size:].all()))
-            for (log_probs, is_greedy), size in zip(rows, sizes, strict=True)
-        ]
-
-    def _score_packed(self, texts: Sequence[list[int]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For each text, the scores of its tokens after the first."""
-        pieces, positions = [], 0
-        for number, ids in enumerate(texts, 1):
-            pieces.append(Piece(np.array(ids), len(ids) - 1))
-            positions += len(ids) - 1
-            if positions >= BATCH_POSITIONS or number == len(texts):
-                edges = np.cumsum([piece.length for piece in pieces[:-1]], dtype=np.int64)
-                scores = self.model.score(lay_out([pieces], positions))
-                yield from zip(*(np.split(part[0].cpu().numpy(), edges) for part in scores), strict=True)
-                pieces, positions = [], 0
+        kept = [(ids[:-size], ids[-size:]) for ids, size in zip(texts, sizes, strict=True)]
+        scores = score_continuations(self.model, kept)
+        return list(tqdm(scores, "Scoring", len(kept), disable=silent or self._silent))
 
 
 def _truncate(texts: Sequence[list[int]], limits: Sequence[int]) -> list[list[int]]:

@@ -74,7 +74,7 @@ def requests(*arguments):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_a_local_task_scores_as_through_transformers(model, through_transformers, task, tmp_path, monkeypatch):
-    monkeypatch.setattr("megatron_ernie.analysis.harness.BATCH_POSITIONS", 50)
+    monkeypatch.setattr("megatron_ernie.analysis.continuations.BATCH_POSITIONS", 50)
     ours, theirs = run(model, task, tmp_path), through_transformers(task)
     responses, expected = (flat([sample["resps"] for sample in each["samples"][task]]) for each in (ours, theirs))
     assert len(set(expected)) > 4
