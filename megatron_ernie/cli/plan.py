@@ -2,8 +2,9 @@
 
 import json
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
+from pydantic import model_validator
 from typer import Option
 
 from megatron_ernie.cli.options import ConfigFile, Overrides, read_run_config
@@ -12,6 +13,18 @@ from megatron_ernie.training.recipe import Recipe
 from megatron_ernie.training.settings import Config
 
 MAX_GPUS = 2**17
+
+
+class _Planned(Config):
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_rl(cls, sections: dict[str, Any]) -> dict[str, Any]:
+        if "rl" in sections or "sft" in sections:
+            raise ValueError(
+                "this config is for `ernie rl`, and the planner knows neither its samplers nor the sizes of its "
+                "batches. For the trainer's share alone, plan a copy without the sections rl and sft."
+            )
+        return sections
 
 
 def plan(
@@ -27,7 +40,7 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print a list of objects, by stage and best first.")] = False,
 ) -> None:
     """List the layouts that fit a cluster, with memory, traffic and estimated step time. It needs no GPU or data."""
-    settings = read_run_config(Config, config, overrides)
+    settings = read_run_config(_Planned, config, overrides)
     stages = Recipe(settings).stages
     if stage is not None and stage >= len(stages):
         raise UserError(f"--stage {stage} is not in {config}, whose last stage is {len(stages) - 1}.")

@@ -142,8 +142,7 @@ def test_the_search_finds_what_trying_every_layout_finds():
 def test_the_idle_share_is_that_of_the_bubble_where_stages_are_alike():
     model = {"layers": 8, "dense_layers": 0, "mtp_depth": 0}
     config = tiny_config(model=model, train={"global_batch": 8}, parallel={"pp": 4, "vp": 2})
-    planner, stage = planner_for(config, 4), Recipe(config).stages[0]
-    planner.vocab_size = 1
+    planner, stage = Planner(complete(config)[0], 1, Cluster(4, "H100", 8, 400, 79.2)), Recipe(config).stages[0]
     assert planner.fit(stage, stage.parallel).timing.idle == pytest.approx(3 / (2 * 8 + 3), abs=0.01)
 
 
@@ -174,3 +173,8 @@ def test_the_passes_in_flight_are_those_of_the_whole_schedule():
 )
 def test_what_cannot_be_planned_is_refused_with_the_reason(ernie, arguments, message):
     assert message in ernie(TRILLION, *arguments, status=2)
+
+
+@pytest.mark.parametrize("name", ["tiny-rl.yaml", "gsm8k-rl.yaml"])
+def test_an_rl_config_is_refused_as_one(ernie, name):
+    assert "this config is for `ernie rl`" in ernie(EXAMPLES / name, "--gpus", 8, status=2)

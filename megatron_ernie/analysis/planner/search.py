@@ -1,8 +1,9 @@
 """Finding the layouts of a stage that fit, best first."""
 
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from operator import attrgetter, itemgetter
 from typing import Any, get_args
 
 from megatron_ernie.analysis.planner.cluster import CARDS, Cluster, Timing
@@ -21,6 +22,7 @@ from megatron_ernie.training.settings import Config
 VIRTUAL = {1, 2, 3, 4}
 LEAST_ROWS = 512
 """CP is tried only while it leaves each rank that many rows of a micro-batch."""
+_SECONDS = attrgetter("timing.seconds")
 
 
 @dataclass(frozen=True)
@@ -51,14 +53,17 @@ class Planner:
     def __init__(self, config: Config, vocab_size: int, cluster: Cluster) -> None:
         self.config, self.vocab_size, self.cluster = config, vocab_size, cluster
         check_fp8(config, config.train.precision, cluster.card, CARDS[cluster.card].capability)
-        budget = config.memory.budget_gib
-        self.usable = min(cluster.usable, budget * GIB) if budget else cluster.usable
+        self.usable = min(cluster.usable, (config.memory.budget_gib or math.inf) * GIB)
         modes = get_args(Recompute)
-        self.memories = [
+        self._memories = [
             config.memory.model_copy(update={"recompute": mode})
             for mode in modes[modes.index(config.memory.recompute) :]
         ]
         """The config's own, then those that recompute more."""
+        node = min(cluster.gpus, cluster.gpus_per_node)
+        self._setup = Setup(
+            config.model, vocab_size, config.train.precision, config.parallel, config.memory, node, True
+        )
         self._weights: dict[tuple[int, int], Weights] = {}
         self._states: dict[tuple[object, ...], list[State]] = {}
         if (least := LEAST_BYTES * config.model.parameters(vocab_size) / cluster.gpus) > self.usable:
@@ -66,38 +71,34 @@ class Planner:
 
     def best(self, stage: Stage, count: int) -> list[Plan]:
         """The `count` fastest that fit, and the config's if it does. Each recomputes as little as it can."""
-        layouts = [layout for layout in self._layouts(stage) if self._state_of(stage, layout) <= self.usable]
-        timed = sorted(((self._time(stage, layout), layout) for layout in layouts), key=lambda each: each[0])
+        layouts = self._layouts(stage)
+        light = [layout for layout in layouts if self._state_bytes(layout) <= self.usable]
+        timed = [(self.cluster.time(self._step(stage, each, self.config.memory)).seconds, each) for each in light]
         plans: list[Plan] = []
-        for least, layout in timed:
+        for least, layout in sorted(timed, key=itemgetter(0)):
             # Recomputation only adds time, so none of the rest can enter the list.
             if len(plans) == count and least >= plans[-1].timing.seconds:
                 break
             if (plan := self.fit(stage, layout)).peak <= self.usable:
-                plans = sorted([*plans, plan], key=lambda each: each.timing.seconds)[:count]
+                plans = sorted([*plans, plan], key=_SECONDS)[:count]
         if not layout_problem(stage.parallel, self.config.model, self.cluster.gpus):
             own = self.fit(stage, stage.parallel)
             if own.peak <= self.usable and not any(plan.configured for plan in plans):
-                plans = sorted([*plans, own], key=lambda each: each.timing.seconds)
+                plans = sorted([*plans, own], key=_SECONDS)
         if not plans:
-            lightest = sorted(self._layouts(stage), key=functools.partial(self._state_of, stage))[: len(layouts) + 1]
-            least_plan = min((self.fit(stage, layout) for layout in lightest), key=lambda each: each.peak)
-            raise self._refusal(
-                f"at {stage.seq_len:,} positions the leanest needs", least_plan.held[least_plan.fullest]
-            )
+            lightest = sorted(layouts, key=self._state_bytes)[: len(light) + 1]
+            leanest = min((self.fit(stage, layout) for layout in lightest), key=attrgetter("peak"))
+            raise self._refusal(f"at {stage.seq_len:,} positions the leanest needs", leanest.held[leanest.fullest])
         return plans
 
     def fit(self, stage: Stage, layout: ParallelSettings) -> Plan:
         """With the least recomputation that makes it fit, or else with the most."""
-        for memory in self.memories:
-            step = self.step(stage, layout, memory)
-            if all(sum(step.held(index)) <= self.usable for index in range(layout.pp)):
+        for memory in self._memories:
+            step = self._step(stage, layout, memory)
+            held = [step.held(index) for index in range(layout.pp)]
+            if max(map(sum, held)) <= self.usable:
                 break
-        return Plan(stage, step, self.cluster.time(step), [step.held(index) for index in range(layout.pp)])
-
-    def step(self, stage: Stage, layout: ParallelSettings, memory: MemorySettings) -> Step:
-        setup = self._setup(stage, layout, memory)
-        return Step(setup, stage, self.cluster.gpus, self._states_of(setup))
+        return Plan(stage, step, self.cluster.time(step), held)
 
     def overrides(self, plan: Plan) -> list[str]:
         """What to add to `ernie train CONFIG`."""
@@ -112,7 +113,7 @@ class Planner:
         changed = [f"memory.recompute={recompute}"] * (recompute != config.memory.recompute)
         return [f"{prefix}.{key}={value}" for key, value in values.items()] + changed
 
-    def _layouts(self, stage: Stage) -> Iterator[ParallelSettings]:
+    def _layouts(self, stage: Stage) -> list[ParallelSettings]:
         """Those worth timing: TP stays inside a node, and no rank is left with next to nothing to do."""
         rows, kept = stage.seq_len * min(stage.micro_batch, stage.global_batch), _besides_axes(stage.parallel)
         sensible = [
@@ -121,34 +122,29 @@ class Planner:
             if layout.cp == 1 or rows >= LEAST_ROWS * layout.tp * layout.cp
         ]
         busy = [each for each in sensible if self.cluster.gpus <= stage.global_batch * each.tp * each.pp * each.cp]
-        yield from busy or sensible
+        return busy or sensible
 
     @functools.cached_property
     def _valid(self) -> list[ParallelSettings]:
         layouts = valid_layouts(self.config.model, self.cluster.gpus, VIRTUAL)
         return [layout for layout in layouts if layout.tp <= self.cluster.gpus_per_node]
 
-    def _time(self, stage: Stage, layout: ParallelSettings) -> float:
-        return self.cluster.time(self.step(stage, layout, self.memories[0])).seconds
+    def _step(self, stage: Stage, layout: ParallelSettings, memory: MemorySettings) -> Step:
+        setup = replace(self._setup, layout=layout, memory=memory, shares=class_shares(stage))
+        return Step(setup, stage, self.cluster.gpus, self._states_of(layout))
 
-    def _setup(self, stage: Stage, layout: ParallelSettings, memory: MemorySettings) -> Setup:
-        config, node = self.config, min(self.cluster.gpus, self.cluster.gpus_per_node)
-        precision = config.train.precision
-        return Setup(config.model, self.vocab_size, precision, layout, memory, node, True, class_shares(stage))
+    def _state_bytes(self, layout: ParallelSettings) -> float:
+        return max(state.held for state in self._states_of(layout))
 
-    def _state_of(self, stage: Stage, layout: ParallelSettings) -> float:
-        return max(state.held for state in self._states_of(self._setup(stage, layout, self.memories[0])))
-
-    def _states_of(self, setup: Setup) -> list[State]:
-        layout = setup.layout
+    def _states_of(self, layout: ParallelSettings) -> list[State]:
         if (split := (layout.tp, layout.ep)) not in self._weights:
-            self._weights[split] = Weights(setup, self.config.train.freeze)
+            self._weights[split] = Weights(replace(self._setup, layout=layout), self.config.train.freeze)
         if (key := (*split, layout.pp, layout.vp, layout.stage_layers)) not in self._states:
             self._states[key] = self._weights[split].states(layout, self.cluster.gpus)
         return self._states[key]
 
     def _refusal(self, lead: str, held: Held) -> UserError:
-        config, cluster = self.config.model_copy(update={"memory": self.memories[-1]}), self.cluster
+        config, cluster = self.config.model_copy(update={"memory": self._memories[-1]}), self.cluster
         return UserError(
             f"no layout fits {cluster.gpus:,} x {cluster.card}: {lead} {format_bytes(sum(held))} on a rank, which has "
             f"{format_bytes(self.usable)}, and {remedy(config, held, self.vocab_size)}"
