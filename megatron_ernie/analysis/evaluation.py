@@ -45,10 +45,10 @@ def measure_loss(
         bytes_per_token = _bytes_per_token(model, data) if data.is_plain_text else None
     if stream is None:
         raise UserError("--data holds nothing to score. Name files of texts, media or tasks.")
-    results = mean_losses(model, data.counting(valid_batches(model, stream, seq_len, limit, progress)))
-    tokens = results.pop("tokens")
+    losses, tokens = mean_losses(model, data.counting(valid_batches(model, stream, seq_len, limit, progress)))
+    results = {"loss": sum(losses.values())} | {f"loss/{name}": loss for name, loss in losses.items()}
     if bytes_per_token:
-        results["bits_per_byte"] = results["loss/text"] / math.log(2) / bytes_per_token
+        results["bits_per_byte"] = losses["text"] / math.log(2) / bytes_per_token
     return results | {"tokens": tokens} | ({"damaged_records": data.damaged} if data.damaged else {})
 
 
@@ -65,8 +65,8 @@ def valid_batches(
 
 
 @torch.no_grad()
-def mean_losses(model: Model, batches: Iterable[Batch], subnet: Subnet = WHOLE) -> dict[str, float]:
-    """`loss/text` and so on as a run reports them, their sum `loss`, and the positions read as `tokens`."""
+def mean_losses(model: Model, batches: Iterable[Batch], subnet: Subnet = WHOLE) -> tuple[dict[str, float], int]:
+    """The loss of each modality that has targets, as a run reports it, and the positions read."""
     settings, tokens = model.settings.model_copy(update={"mtp_depth": 0}), 0
     terms = loss_terms(settings)
     weights = torch.zeros(len(terms), dtype=torch.float64)
@@ -81,10 +81,12 @@ def mean_losses(model: Model, batches: Iterable[Batch], subnet: Subnet = WHOLE) 
         tokens += int(batch.real.sum())
     totals = zip(terms, model.mesh.tp.all_reduce(sums)().tolist(), weights.tolist(), strict=True)
     means = {term: total / weight for term, total, weight in totals if weight}
-    losses = {f"loss/{name}": means.get(f"plain {name}", means[name]) for name in settings.modalities if name in means}
+    losses: dict[str, float] = {
+        name: means.get(f"plain {name}", means[name]) for name in settings.modalities if name in means
+    }
     if not math.isfinite(loss := sum(losses.values())):
         raise UserError(f"the loss is {loss}: the model's weights have diverged. Evaluate an earlier checkpoint.")
-    return {"loss": loss, **losses, "tokens": tokens}
+    return losses, tokens
 
 
 def measure_wer(

@@ -40,8 +40,7 @@ def measure_cuts(
     distinct, losses = dict.fromkeys(cuts), dict[Cut, dict[str, float]]()
     for number, cut in enumerate(distinct):
         progress("Scoring sub-models", number / len(distinct))
-        means = mean_losses(model, batches, _subnet(model, cut))
-        losses[cut] = {name: means[f"loss/{name}"] for name in model.settings.modalities if f"loss/{name}" in means}
+        losses[cut], _ = mean_losses(model, batches, _subnet(model, cut))
     return losses
 
 

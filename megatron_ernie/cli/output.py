@@ -11,11 +11,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from megatron_ernie.errors import UserError
-from megatron_ernie.inference.request import Generation, Request, check_name
+from megatron_ernie.inference.request import USUAL_SUFFIXES, Generation, Request, check_name
 from megatron_ernie.media.file import modality_of
 from megatron_ernie.sequence.shapes import SAMPLE_RATE, Modality
-
-SUFFIXES: dict[Modality, str] = {"image": ".png", "video": ".mp4", "audio": ".wav"}
 
 
 class Output:
@@ -58,7 +56,7 @@ class Output:
         if self.to == "text":
             return "text", result.text
         self.out = self.out or _claim_name(self.to, self.many)
-        path = self.out / f"{number}{SUFFIXES[self.to]}" if self.many else self.out
+        path = self.out / f"{number}{USUAL_SUFFIXES[self.to]}" if self.many else self.out
         result.save(path)
         return "file", str(path)
 
@@ -86,7 +84,7 @@ def _count(result: Generation) -> dict[str, int]:
 
 def _claim_name(to: Modality, folder: bool) -> Path:
     """Make a folder or an empty file of a new name, which another command that runs beside this one cannot get."""
-    names = (Path(f"{to}-{number}{'' if folder else SUFFIXES[to]}") for number in itertools.count(1))
+    names = (Path(f"{to}-{number}{'' if folder else USUAL_SUFFIXES[to]}") for number in itertools.count(1))
     while True:
         name = next(names)
         with _writing(name), suppress(FileExistsError):

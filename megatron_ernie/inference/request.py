@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 File = str | Path | MediaFile
 FinishReason = Literal["end", "stop", "max_tokens", "max_length"]
 
+USUAL_SUFFIXES: dict[Modality, str] = {"text": ".txt", "image": ".png", "video": ".mp4", "audio": ".wav"}
 LONGEST_SIDE = 4096
 MOST_GUIDANCE = 100
 _SIZE = re.compile(r"([1-9]\d{0,8})([x:])([1-9]\d{0,8})")

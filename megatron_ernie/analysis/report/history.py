@@ -17,7 +17,10 @@ from megatron_ernie.training.recipe import Recipe
 from megatron_ernie.training.settings import Config
 
 MOST_POINTS = 300
-KEPT = ("loss/", "valid/loss/", "tokens", "mfu", "lr", "grad_norm", "vision_level")
+KEPT = (
+    *("loss/", "valid/loss/", "tokens", "mfu", "lr", "grad_norm", "vision_level", "skipped"),
+    *("reward", "entropy", "valid/accuracy"),
+)
 """Metrics, by their beginnings."""
 
 
@@ -31,6 +34,9 @@ class Curve(NamedTuple):
         sizes = np.diff(starts, append=len(self.steps))
         means = Curve(*(np.add.reduceat(each, starts) / sizes for each in self))
         return means, np.minimum.reduceat(self.values, starts), np.maximum.reduceat(self.values, starts)
+
+
+NO_CURVE = Curve(np.zeros(0), np.zeros(0))
 
 
 class History:
@@ -54,9 +60,14 @@ class History:
         return [stage.steps.start for stage in self.recipe.stages[1:] if stage.steps.start <= self.step]
 
     @property
+    def skipped(self) -> list[int]:
+        steps, flags = self.curves.get("skipped", NO_CURVE)
+        return steps[flags > 0].astype(int).tolist()
+
+    @property
     def switches(self) -> list[tuple[int, int]]:
         """The steps [after, by] in which each later vision tokenizer took over, as far as the run has come."""
-        steps, levels = self.curves.get("vision_level", (np.zeros(0), np.zeros(0)))
+        steps, levels = self.curves.get("vision_level", NO_CURVE)
         rising, spans = np.flatnonzero(np.diff(levels) > 0), []
         for level in np.unique(np.ceil(levels[rising + 1])):
             own = rising[np.ceil(levels[rising + 1]) == level]

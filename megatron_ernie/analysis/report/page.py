@@ -14,6 +14,7 @@ from megatron_ernie.model.layout import AXES
 from megatron_ernie.sequence.shapes import MODALITIES
 
 MEDIA_TYPES = {"plot": "image/svg+xml", "image": "image/png", "video": "video/mp4", "audio": "audio/wav"}
+NAMED_STEPS = 20
 
 
 def render_page(history: History, study: Study | None) -> bytes:
@@ -27,9 +28,10 @@ def render_page(history: History, study: Study | None) -> bytes:
     with plots.styled():
         drawn = {
             "losses": list(plots.loss_plots(history)),
-            "speeds": list(plots.speed_plots(history)),
+            "speeds": list(plots.metric_plots(history, plots.SPEEDS)),
+            "rewards": list(plots.metric_plots(history, plots.REWARDS)),
             "routing": list(plots.routing_plots(routing, study.settings.dense_layers)) if study and routing else [],
-            "sizes": [_size_plot(name, study) for name in family if study],
+            "sizes": [plots.size_plot(name, members) for name, members in family.items()],
         }
     page = template.render(
         name=history.folder.path.resolve().name,
@@ -42,14 +44,6 @@ def render_page(history: History, study: Study | None) -> bytes:
         titles={name: title for name, (title, _) in GALLERIES.items()},
     )
     return page.encode(errors="replace")  # A path need not be UTF-8.
-
-
-def _size_plot(name: str, study: Study) -> plots.Plot:
-    members = study.family[name]
-    losses = [each.losses for each in members]
-    if members[0].parameters == members[-1].parameters:
-        return plots.size_plot(name, "active parameters", [each.active for each in members], losses)
-    return plots.size_plot(name, "parameters", [each.parameters for each in members], losses)
 
 
 def _figures(history: History, study: Study | None) -> dict[str, str]:
@@ -81,6 +75,9 @@ def _facts(history: History, study: Study | None) -> dict[str, str]:
         layout = [f"{axis.upper()}{degree}" for axis in AXES if (degree := getattr(stage.parallel, axis)) > 1]
         size = f"{len(stage.steps):,} steps of {stage.global_batch:,} sequences of {stage.seq_len:,}"
         facts[f"Stage {stage.number}" if config.stages else "Recipe"] = ", ".join([size, f"rate {stage.lr:g}", *layout])
+    if skipped := history.skipped:
+        named = ", ".join(map(str, skipped[:NAMED_STEPS])) + ", …" * (len(skipped) > NAMED_STEPS)
+        facts["Skipped steps"] = f"{len(skipped):,}, which the curves leave out: {named}"
     if study:
         facts["Checkpoint"] = f"step {study.step:,}, which the samples, the routing and the sub-models come from"
     return facts

@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import combinations
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib import style
@@ -13,10 +13,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from megatron_ernie.analysis.report.history import History
+from megatron_ernie.analysis.report.study import Member
+from megatron_ernie.analysis.routing import Routing
 from megatron_ernie.sequence.shapes import MODALITIES
-
-if TYPE_CHECKING:
-    from megatron_ernie.analysis.routing import Routing
 
 COLORS = {
     "text": "#0072b2",
@@ -48,6 +47,7 @@ SPEEDS = {
     "lr": "Learning rate",
     "grad_norm": "Gradient norm",
 }
+REWARDS = {"reward": "Mean reward", "valid/accuracy": "Validation accuracy", "entropy": "Entropy of the responses"}
 
 
 class Plot(NamedTuple):
@@ -74,28 +74,30 @@ def loss_plots(history: History) -> Iterator[Plot]:
             yield _finish(f"{name.capitalize()} loss", axes)
 
 
-def speed_plots(history: History) -> Iterator[Plot]:
-    for name in (name for name in SPEEDS if name in history.curves):
+def metric_plots(history: History, titles: Mapping[str, str]) -> Iterator[Plot]:
+    for name in (name for name in titles if name in history.curves):
         axes = _axes("step", "")
         _draw_curve(axes, history, name, COLORS["text"])
         _mark_events(axes, history, with_switches=False)
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(bottom=min(0, history.curves[name].values.min()))
         axes.yaxis.set_major_formatter({"mfu": PercentFormatter(1), "tokens_per_s": _short()}.get(name, "{x:g}"))
-        yield _finish(SPEEDS[name], axes)
+        yield _finish(titles[name], axes)
 
 
-def size_plot(title: str, label: str, sizes: Sequence[int], losses: Sequence[Mapping[str, float]]) -> Plot:
-    """The last of `sizes` and `losses` is the whole model's."""
-    axes = _axes(label, "loss above the whole model's")
-    for name, whole in losses[-1].items():
-        rises = [each[name] / whole - 1 if whole else np.nan for each in losses]
+def size_plot(title: str, members: Sequence[Member]) -> Plot:
+    """The last member is the whole model."""
+    same_size = members[0].parameters == members[-1].parameters
+    sizes = [each.active if same_size else each.parameters for each in members]
+    axes = _axes("active parameters" if same_size else "parameters", "loss above the whole model's")
+    for name, whole in members[-1].losses.items():
+        rises = [each.losses[name] / whole - 1 if whole else np.nan for each in members]
         axes.plot(sizes, rises, "o-", color=COLORS[name], label=name)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend()
     return _finish(title, axes)
 
 
-def routing_plots(routing: "Routing", first_layer: int) -> Iterator[Plot]:
+def routing_plots(routing: Routing, first_layer: int) -> Iterator[Plot]:
     """`first_layer` is the number of the first MoE layer."""
     _, layers, experts = routing.counts.shape
     # One scale for all groups, which a few favourite experts do not wash out.

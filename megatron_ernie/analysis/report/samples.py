@@ -33,7 +33,6 @@ GALLERIES = {
     "audio>text": ("Transcripts", 4),
 }
 """The title, and the most samples, of each class."""
-SUFFIXES = {"text": ".txt", "image": ".png", "video": ".mp4", "audio": ".wav"}
 CANDIDATES = 64
 """The documents of a class among which those with different captions are sought."""
 PROMPT_TOKENS, TEXT_TOKENS, SOUND_SECONDS = 24, 64, 20

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 from megatron_ernie.analysis.family import Cut, measure_cuts
@@ -40,7 +39,7 @@ class Member(NamedTuple):
 
 @dataclass
 class Study:
-    checkpoint: Path
+    step: int
     settings: ModelSettings
     vocab_size: int
     lack: str = ""
@@ -51,15 +50,11 @@ class Study:
     """For each of `DIMENSIONS` that can be cut, from the smallest up to the whole model."""
     galleries: dict[str, list[Sample]] = field(default_factory=dict)
 
-    @property
-    def step(self) -> int:
-        return step_of(self.checkpoint)
-
 
 def study_model(model: Model, history: History, data: Sequence[str], positions: int, progress: Progress) -> Study:
     """On `data`, or else on the run's validation data. All ranks call it."""
     settings, source, validation = model.settings, history.config.data, None
-    study = Study(model.stored.folder, settings, model.stored.vocab_size)
+    study = Study(step_of(model.stored.folder), settings, model.stored.vocab_size)
     if data:
         source = source.model_copy(update={"valid": tuple(SourceSettings(path=path) for path in data)})
     try:

@@ -6,12 +6,13 @@ from typing import Any
 
 from megatron_ernie.analysis.report.history import History
 from megatron_ernie.analysis.report.page import render_page
-from megatron_ernie.analysis.report.samples import SUFFIXES, Sample
+from megatron_ernie.analysis.report.samples import Sample
 from megatron_ernie.analysis.report.study import study_model
 from megatron_ernie.checkpoint.manifest import newest_checkpoint
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import write_atomically
 from megatron_ernie.inference.model import load
+from megatron_ernie.inference.request import USUAL_SUFFIXES
 from megatron_ernie.parallel.world import join_world
 from megatron_ernie.training.progress import Display
 
@@ -45,7 +46,7 @@ def _write_samples(folder: Path, galleries: Mapping[str, Sequence[Sample]]) -> N
         for number, (given, made, _) in enumerate(gallery, 1):
             stem = f"{target}-{number}" if source == "text" else f"{source}-to-text-{number}"
             prompt = given.data if source == target else b""
-            _write(folder / f"{stem}{SUFFIXES[made.modality]}", prompt + made.data, "--samples")
+            _write(folder / f"{stem}{USUAL_SUFFIXES[made.modality]}", prompt + made.data, "--samples")
 
 
 def _write(path: Path, content: bytes, option: str) -> None:

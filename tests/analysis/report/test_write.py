@@ -167,6 +167,28 @@ def test_a_run_without_a_checkpoint_gets_its_curves_and_says_so(text_run, ernie,
     assert "at step 0 of 120" in Page(text_run / "report.html").text
 
 
+def test_skipped_steps_are_named_and_the_others_are_drawn(text_run, ernie, no_plots):
+    shutil.rmtree(text_run / "checkpoints")
+    lines = (file := text_run / "metrics.jsonl").read_text().splitlines(keepends=True)
+    for skipped, named in (([1, 7, 120], "3, which the curves leave out: 1, 7, 120"), (range(1, 121), "19, 20, …")):
+        for step in skipped:
+            lines[step - 1] = json.dumps({"step": step, "skipped": 1}) + "\n"
+        file.write_text("".join(lines))
+        assert ernie("report", text_run)[0] == 0
+        page = Page(text_run / "report.html")
+        assert named in page.text and "at step 120 of 120" in page.text
+        assert ("Text loss" in page.text) == (len(skipped) < 120)
+
+
+def test_rewards_get_a_section(text_run, ernie):
+    shutil.rmtree(text_run / "checkpoints")
+    lines = [{"step": step, "reward": -10 * step, "rewards/failed": 0} for step in (1, 2)]
+    (text_run / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert ernie("report", text_run)[0] == 0
+    page = Page(text_run / "report.html")
+    assert page.sections == ["reward"] and b">-20<" in page.files("image/svg+xml")[0].replace("\u2212".encode(), b"-")
+
+
 def test_held_out_data_serves_and_the_run_resumes_beside_its_report(job, ernie, no_plots):
     run = job.train("train.stop_at=2")
     assert ernie("report", run, *QUICK)[0] == 0
