@@ -4,7 +4,7 @@ import difflib
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, cast, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -48,7 +48,7 @@ class _Loader(yaml.CSafeLoader):
 # A value stays text until its setting's type reads it. YAML's own guesses would make 1e-4 a string, 010 eight, and a
 # folder named 1.10 or no something else.
 for _tag in _SCALARS:
-    _Loader.add_constructor(_tag, lambda loader, node: loader.construct_scalar(node))
+    _Loader.add_constructor(_tag, lambda loader, node: loader.construct_scalar(cast(yaml.ScalarNode, node)))
 
 
 def _read_file(path: Path) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from megatron_ernie.data.reading.records import read_records
 from megatron_ernie.data.reading.tasks import Task
 from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.errors import UserError
+from megatron_ernie.inference.request import Request
 from megatron_ernie.sequence.document import Piece
 from megatron_ernie.tokenizers.bpe import BpeTokenizer
 from megatron_ernie.tokenizers.bundle import Tokenizers, open_tokenizers
@@ -179,3 +180,11 @@ def test_another_template_is_other_data(tmp_path):
 def test_a_flaw_is_named_with_its_file_and_line(tmp_path, line, cause):
     with pytest.raises(UserError, match=rf"a\.jsonl, line 2.*{cause}"):
         corpus(write(tmp_path / "a.jsonl", chat("a", "b"), line)).survey()
+
+
+def test_a_request_with_tools_has_the_turns_of_the_same_chat_in_a_file(tmp_path):
+    line = {"tools": [{"f": 1}], "messages": [*chat("a")["messages"], CALL, *ANSWER]}
+    (record,) = read_records(write(tmp_path / "a.jsonl", line))
+    turns = Request(messages=line["messages"][:-1], tools=line["tools"]).turns()
+    assert [role for role, _ in turns] == ["tools", "user", "fields", "assistant", "fields", "tool"]
+    assert tuple(part for turn in turns for part in turn.parts) == record.parts[:-1]

@@ -67,7 +67,7 @@ def read_column(
         first = 1 + sum(file.metadata.row_group(group).num_rows for group in range(groups.start if groups else 0))
         batches = file.iter_batches(batch_size=256, row_groups=groups, columns=[text_key], use_threads=False)
         for row, text in enumerate((text for batch in batches for text in batch.column(0).to_pylist()), first):
-            if not isinstance(text, str | None):
+            if text is not None and not isinstance(text, str):
                 raise UserError(f"{path}, row {row}: {text_key!r} is {text!r:.40}, not a string. Name another column.")
             if text is None or len(text) >= LONGEST_LINE:
                 flaw = "null" if text is None else f"longer than {LONGEST_LINE:,} characters"
