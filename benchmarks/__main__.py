@@ -33,6 +33,7 @@ NAMES = (
     "memory",
     "data",
     "rl",
+    "endurance",
 )
 
 
