@@ -18,24 +18,18 @@ class Buffer:
         self.started: dict[int, Group] = {}
 
     def take(self) -> list[Group]:
-        """The next step's groups, with their rewards."""
-        self._fill()
+        """The next step's groups, with their rewards. If this fails, the progress is still that of the last step."""
+        progress = self.progress
+        new = range(progress.started, progress.started + self.settings.in_flight * self.size - len(progress.waiting))
+        fresh = [self.queries.group(number) for number in [*progress.waiting, *new] if number not in self.started]
+        self.started |= {group.number: group for group in fresh}
+        self.controller.start(fresh)
         groups = list(self.started.values())[: self.size] if self.settings.buffer == "u-rb" else self._first_to_end()
         self.controller.finish(groups)
         for group in groups:
             del self.started[group.number]
-        self.progress.waiting = list(self.started)
+        progress.started, progress.waiting = new.stop, list(self.started)
         return groups
-
-    def _fill(self) -> None:
-        progress = self.progress
-        new = range(progress.started, progress.started + self.settings.in_flight * self.size - len(progress.waiting))
-        progress.started += len(new)
-        groups = {
-            number: self.queries.group(number) for number in [*progress.waiting, *new] if number not in self.started
-        }
-        self.started |= groups
-        self.controller.start(groups.values())
 
     def _first_to_end(self) -> list[Group]:
         while len(written := [group for group in self.started.values() if group.written]) < self.size:

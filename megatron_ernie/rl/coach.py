@@ -85,8 +85,7 @@ def _measure(groups: Sequence[Group]) -> Metrics:
     """A sampled token's mean surprise is the mean entropy, so that needs no pass of the trainer."""
     if not groups:
         return {}
-    if not (scored := [rollout for group in groups for rollout in group.scored]):
-        raise UserError("no response of a step got a reward, for the reasons above. Mend the function, and run again.")
+    scored = [rollout for group in groups for rollout in group.scored]
     log_probs = [each for rollout in scored for each in rollout.log_probs]
     return {
         "reward": fmean(reward for group in groups for reward in group.rewards),

@@ -52,6 +52,8 @@ class Controller:
                 self.advance()
         while needed := [key for key, asked in self.scoring.items() if asked.rollout in rollouts]:
             self._hear(needed)
+        if not any(group.scored for group in groups):
+            raise UserError("no response got a reward, for the reasons above. Mend the function, and run again.")
         self.failures = 0
 
     def _sample(self, rollouts: Iterable[Rollout]) -> None:

@@ -53,7 +53,7 @@ def _sft_config(config: RLConfig) -> Config:
     changes = {
         "run": {"dir": config.run.dir / SFT},
         "data": {"train": tuple(sources), "valid": (), "valid_fraction": 0.0},
-        "train": {"steps": sft.steps, "global_batch": sft.global_batch, "stop_at": None},
+        "train": {"steps": sft.steps, "global_batch": sft.global_batch, "stop_at": None, "skip_steps": ()},
         "schedule": {"kind": "cosine", "warmup_steps": sft.warmup_steps, "final_lr_fraction": 0.0},
         "optimizer": {"lr": sft.lr, "weight_decay": sft.weight_decay},
     }

@@ -1,5 +1,6 @@
 """The trainer's side of a step. All ranks call each method, and only the leader has rollouts."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -19,6 +20,8 @@ from megatron_ernie.rl.objective import PER_TOKEN, PolicyLoss, Scoring
 from megatron_ernie.rl.settings import RLSettings
 from megatron_ernie.training.trainer import Metrics, Trainer
 
+log = logging.getLogger(__name__)
+
 
 class Update(NamedTuple):
     batch: Experience
@@ -34,7 +37,10 @@ class Learner:
         self.blank = Backbone(model.settings, trainer.vocab_size, Placement(alone, model.dtype)).state_dict()
 
     def step(self, shares: Sequence[Sequence[Response]], step: int) -> Metrics:
-        """An update on each share of the responses. The routers' biases stay as they are."""
+        """An update on each share of the responses. The routers' biases stay as they are.
+
+        One that is not finite is skipped alone, and left out of the metrics. The step is skipped if all are.
+        """
         counts = self.mesh.world.share([len(share) for share in shares])
         updates = [Update(self._spread(shares[n] if shares else None), count) for n, count in enumerate(counts)]
         updates[1:] = [each._replace(batch=self.with_log_probs(each.batch)) for each in updates[1:]]
@@ -42,9 +48,12 @@ class Learner:
         for number, update in enumerate(updates, 1 + (step - 1) * len(updates)):
             result = self.accumulate(update)
             skipped = self.trainer.update(number, lr, result["grad_norm"], result["loss"])
-            results.append(result | {"skipped": skipped})
-        usage = {name: value.item() for name, value in self.trainer.routers.rebalance(0, WHOLE, skipped).items()}
-        means = {name: fmean(result[name].item() for result in results) for name in results[0]}
+            results.append({name: value.item() for name, value in (result | {"skipped": skipped}).items()})
+        if (taken := [result for result in results if not result["skipped"]]) and len(taken) < len(results):
+            log.warning("step %d takes %d of its %d updates: the rest are not finite.", step, len(taken), len(results))
+        means = {name: fmean(result[name] for result in taken or results) for name in results[0]}
+        spoiled = torch.full_like(skipped, len(taken) < len(results))
+        usage = {name: value.item() for name, value in self.trainer.routers.rebalance(0, WHOLE, spoiled).items()}
         visible = [each.batch.intervals[..., 1] - each.batch.intervals[..., 0] for each in updates]
         sizes = {"trained_tokens": sum(int(each.batch.real.sum()) for each in updates)}
         return means | usage | sizes | {"lr": lr, "pairs": sum(int(each.sum()) for each in visible)}

@@ -2,8 +2,8 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any
 
+from megatron_ernie.errors import UserError
 from megatron_ernie.rl.cluster import check_cluster, open_cluster
 from megatron_ernie.rl.coach import Coach
 from megatron_ernie.rl.experience import Response
@@ -15,6 +15,7 @@ from megatron_ernie.rl.sampler import Blueprint, LocalSamplers, check_devices
 from megatron_ernie.rl.settings import RLConfig
 from megatron_ernie.rl.tasks import Tasks
 from megatron_ernie.training.command import training_command
+from megatron_ernie.training.feed import Unfed
 from megatron_ernie.training.run import Run, run_to_end
 from megatron_ernie.training.trainer import Metrics
 
@@ -60,15 +61,36 @@ class RLRun(Run):
 
     def _batches(self) -> Generator[Shares, None, None]:
         while True:
-            with self._leading():
-                shares = self.coach.next_step() if self.coach else ([], {"tokens": 0})
-            yield shares
+            yield self._sample()
 
-    def _learn(self, batch: Any, step: int) -> Metrics:
-        (shares, measured), before, self.before = batch, self.before, {}
-        metrics = self.learner.step(shares, step) | measured | before
+    def _sample(self) -> Shares:
+        """If the samplers or the rewards fail, the steps before are saved."""
+        shares: Shares = [], {"tokens": 0}
+        failure = None
+        with self._leading():
+            try:
+                shares = self.coach.next_step() if self.coach else shares
+            except UserError as error:
+                failure = error
+        if self.launch.world.any(failure):
+            raise Unfed from failure
+        return shares
+
+    def _learn(self, batch: Shares, step: int) -> Metrics:
+        shares, measured = batch
+        metrics = self.learner.step(shares, step) | measured
         self._send_weights()
         return metrics
+
+    def _pass_over(self) -> Metrics:
+        """Its queries are sampled all the same, which keeps the buffer's order."""
+        self._sample()
+        self.trainer.skipped += self.learner.settings.updates - 1
+        return super()._pass_over()
+
+    def _record(self, metrics: Metrics) -> None:
+        before, self.before = self.before, {}
+        super()._record(metrics | before)
 
     def _validate(self) -> Metrics:
         with self._leading():

@@ -142,7 +142,7 @@ class RLConfig(Config):
     def _check_rl(self) -> Self:
         train, data = self.train, self.data
         unused: dict[str, Any] = {"stages": self.stages, "elastic.enabled": self.elastic.enabled}
-        unused |= {f"train.{key}": getattr(train, key) for key in ("tokens", "ramp", "mixture", "skip_steps")}
+        unused |= {f"train.{key}": getattr(train, key) for key in ("tokens", "ramp", "mixture")}
         unused["a weight in data.train"] = data.train[0].weight
         if key := next((key for key, value in unused.items() if value), None):
             raise ValueError(f"{key} has no meaning in ernie rl. Remove it.")

@@ -1,4 +1,6 @@
 import json
+import math
+import os
 import signal
 import subprocess
 import sys
@@ -6,6 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 import megatron_ernie
 from megatron_ernie.analysis.report.history import History
@@ -13,9 +16,11 @@ from megatron_ernie.config import read_config
 from megatron_ernie.errors import UserError
 from megatron_ernie.rl import run
 from megatron_ernie.rl.buffer import Buffer
+from megatron_ernie.rl.learner import Learner
 from megatron_ernie.rl.settings import RLConfig
 from megatron_ernie.training.settings import Config
-from tests.support.training import assert_same_run, read_metrics
+from tests.support.command import Command
+from tests.support.training import assert_same_run, read_checkpoint, read_metrics
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -60,6 +65,80 @@ def test_a_run_that_dies_goes_on_with_its_buffers_order(rl_job, monkeypatch, kin
     trained = [number for step in taken[:2] + taken[4:] for number in step]
     assert sorted(trained + progress_of(folder)["waiting"]) == list(range(18))
     assert kind == "april" or trained == list(range(12))
+
+
+SIGNALLING = """
+import os, signal
+from pathlib import Path
+from mine import parity
+
+def reward(response, task):
+    if Path("armed").exists() and Path("run/metrics.jsonl").stat().st_size:
+        pids, _ = Path("armed").read_text().split(), os.remove("armed")
+        for pid in [*pids, 0]:  # As Slurm signals every process of a job.
+            os.kill(int(pid), signal.SIGTERM)
+    return parity(response, task)
+"""
+
+
+def test_a_signal_to_the_trainer_and_its_rewards_saves_a_step_of_the_unbroken_run(rl_job, capsys):
+    Path("signalling.py").write_text(SIGNALLING)
+    common = "rl.reward=signalling.py:reward", "rl.environment=mine.py:echo", "rl.turn_end=e", "train.steps=3"
+    Path("armed").write_text(str(os.getpid()))
+    rl_job.train(*common)
+    assert "Stopped by SIGTERM after step 2, which is saved." in capsys.readouterr().out
+    assert_same_run(rl_job.train(*common), rl_job.train(*common, "run.dir=unbroken"))
+
+
+@pytest.mark.large
+def test_a_signal_stops_two_ranks_without_a_word_on_stderr(rl_job):
+    Path("signalling.py").write_text(SIGNALLING)
+    with Command("rl", rl_job.file, "rl.reward=signalling.py:reward", ranks=2) as command:
+        Path("armed").write_text(" ".join(str(process.pid) for process in command.processes))
+        assert command.wait() == [0, 0]
+        assert not "".join(command.errors()).replace("what a reward prints does no harm\n", "")
+    assert progress_of(Path("run"))["started"] == 6
+
+
+def test_a_reward_that_breaks_loses_no_step(rl_job):
+    Path("frail.py").write_text(
+        "import os\nfrom mine import parity\ndef reward(*call):\n"
+        "    return parity(*call) / (os.path.exists('mended') or not os.path.getsize('run/metrics.jsonl'))\n"
+    )
+    common = "rl.reward=frail.py:reward", "train.steps=2"
+    with pytest.raises(UserError, match=r"rl\.max_failures=8.*No step is lost"):
+        rl_job.train(*common)
+    assert progress_of(Path("run"))["started"] == 3
+    Path("mended").touch()
+    assert_same_run(rl_job.train(*common), rl_job.train(*common, "run.dir=unbroken"))
+
+
+def spoil_updates(monkeypatch, numbers):
+    accumulate, count = Learner.accumulate, iter(range(1, 99))
+
+    def spoiled(learner, update):
+        if next(count) in numbers:
+            update.batch.advantages.fill_(math.nan)
+        return accumulate(learner, update)
+
+    monkeypatch.setattr(Learner, "accumulate", spoiled)
+
+
+def test_a_step_that_is_not_finite_is_as_one_that_was_passed_over(rl_job, monkeypatch):
+    common = "rl.updates=2", "train.steps=2", "data.valid=tasks.jsonl"
+    passed_over = rl_job.train(*common, "train.skip_steps=1", "run.dir=passed")
+    spoil_updates(monkeypatch, {1, 2})
+    first, second = read_metrics(spoiled := rl_job.train(*common))
+    assert (first["skipped"], "valid/accuracy" in first, "skipped" in second) == (1, True, False)
+    assert_same_run(spoiled, passed_over)
+
+
+def test_one_update_that_is_not_finite_does_not_cost_the_others(rl_job, monkeypatch, caplog):
+    spoil_updates(monkeypatch, {1})
+    (line,) = read_metrics(folder := rl_job.train("rl.updates=2", "train.steps=1", "train.global_batch=6"))
+    assert 0 < line["grad_norm"] < math.inf
+    assert "step 1 takes 1 of its 2 updates" in caplog.text
+    assert all(torch.isfinite(tensor).all() for tensor in read_checkpoint(folder).values())
 
 
 @pytest.mark.large
