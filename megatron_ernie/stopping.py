@@ -22,6 +22,8 @@ class Stopped(Exception):
 class StopRequest:
     deadline: float = math.inf
     """By `time.monotonic`."""
+    interrupts: bool = False
+    """Whether the first signal raises `KeyboardInterrupt`, for work that is safe to leave at any moment."""
     signal_name: str | None = None
     signal_time: float = math.inf
 
@@ -35,18 +37,20 @@ class StopRequest:
     def receive(self, number: int, _frame: object) -> None:
         if self.signal_name is None:
             self.signal_name, self.signal_time = signal.Signals(number).name, time.monotonic()
+            if self.interrupts:
+                raise KeyboardInterrupt
         elif number == signal.SIGINT and time.monotonic() > self.signal_time + ECHO_SECONDS:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
 
 @contextmanager
-def catch_stop_signals(minutes: float | None = None) -> Iterator[StopRequest]:
+def catch_stop_signals(minutes: float | None = None, interrupts: bool = False) -> Iterator[StopRequest]:
     """In this block a signal only makes a request, as does the process's passing the age of `minutes`.
 
     A Ctrl-C after such a signal ends the process at once.
     """
-    request = StopRequest(STARTED + 60 * (minutes or math.inf))
+    request = StopRequest(STARTED + 60 * (minutes or math.inf), interrupts)
     catchable = SIGNALS if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, request.receive) for number in catchable}
     try:

@@ -3,6 +3,7 @@
 from megatron_ernie.cli.options import ConfigFile, Overrides
 from megatron_ernie.config import read_config
 from megatron_ernie.data.curation.settings import PrepareConfig
+from megatron_ernie.stopping import catch_stop_signals
 from megatron_ernie.training.progress import Display
 
 
@@ -15,5 +16,8 @@ def prepare(config: ConfigFile, overrides: Overrides = None) -> None:
     from megatron_ernie.data.curation import run
     from megatron_ernie.parallel.world import join_world
 
-    with join_world() as world, Display(silent=not world.leads) as display:
-        run.prepare(settings, world, display)
+    with join_world() as world, Display(silent=not world.leads) as display, catch_stop_signals(interrupts=True) as stop:
+        try:
+            run.prepare(settings, world, display)
+        except KeyboardInterrupt:
+            display.say(f"Stopped by {stop.reason}. The same command goes on from the chunks that are done.")

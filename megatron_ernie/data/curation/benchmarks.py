@@ -1,6 +1,5 @@
 """Decontamination: finding the texts that quote a benchmark."""
 
-import json
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from megatron_ernie.data.curation.letters import hash_runs, letters_of
+from megatron_ernie.data.curation.pieces import Content, content_of
 from megatron_ernie.data.curation.settings import DecontaminationSettings
 from megatron_ernie.data.reading.formats import Format, format_of
 from megatron_ernie.data.reading.lines import read_objects
@@ -24,7 +24,7 @@ _BEGINNING = -1
 _ARRAYS = ("hashes", "owners", "sieve", "places")
 
 
-def index_benchmarks(paths: Sequence[Path], text_key: str, settings: DecontaminationSettings, folder: Path) -> None:
+def index_benchmarks(paths: Sequence[Path], text_key: str, settings: DecontaminationSettings, folder: Path) -> Content:
     """Write what `Benchmarks(folder)` reads."""
     places: list[str] = []
     hashes: list[np.ndarray] = []
@@ -50,7 +50,8 @@ def index_benchmarks(paths: Sequence[Path], text_key: str, settings: Decontamina
             raise UserError(f"{_KEY}.benchmarks: no item of {path} has {settings.shortest} letters. {remedy}")
         if passed_over:
             log.warning("%s: %d items have under %d letters. %s", path, passed_over, settings.shortest, remedy)
-    _save(folder, np.concatenate(hashes), np.concatenate(owners), places, sorted(lengths))
+    _save(folder, np.concatenate(hashes), np.concatenate(owners), places)
+    return {"short_lengths": sorted(lengths)}
 
 
 class Benchmarks:
@@ -60,7 +61,7 @@ class Benchmarks:
         self._settings = settings
         arrays = (np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in _ARRAYS)
         self._hashes, self._owners, self._sieve, self._places = arrays
-        self._short_lengths = json.loads((folder / "lengths.json").read_bytes())
+        self._short_lengths = content_of(folder)["short_lengths"]
 
     def quoted_in(self, letters: np.ndarray) -> str | None:
         """The place of an item that the text quotes, if any."""
@@ -78,7 +79,7 @@ class Benchmarks:
             yield from self._owners[rows[self._hashes.take(rows, mode="clip") == likely]].tolist()
 
 
-def _save(folder: Path, hashes: np.ndarray, owners: np.ndarray, places: list[str], lengths: list[int]) -> None:
+def _save(folder: Path, hashes: np.ndarray, owners: np.ndarray, places: list[str]) -> None:
     order = np.lexsort((owners == _BEGINNING, hashes))
     # Most runs of a clean text miss this table, at far less cost than a search.
     sieve = np.zeros(2 ** min(len(hashes).bit_length() + 4, 30), bool)
@@ -86,7 +87,6 @@ def _save(folder: Path, hashes: np.ndarray, owners: np.ndarray, places: list[str
     arrays = hashes[order], owners[order], sieve, np.array([place.encode(errors="replace") for place in places])
     for name, array in zip(_ARRAYS, arrays, strict=True):
         np.save(folder / f"{name}.npy", array)
-    (folder / "lengths.json").write_text(json.dumps(lengths))
 
 
 def _slots(hashes: np.ndarray, size: int) -> np.ndarray:

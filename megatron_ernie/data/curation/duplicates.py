@@ -8,16 +8,16 @@ from base64 import b64decode
 from collections.abc import Iterator
 from itertools import groupby
 from operator import itemgetter
+from pathlib import Path
 
 import numpy as np
 
-from megatron_ernie.data.cache import seal
 from megatron_ernie.data.curation.minhash import text_similarity
-from megatron_ernie.data.curation.notes import OFFSET_BITS, Note, Removal, Work
 from megatron_ernie.data.curation.pictures import look_alike
+from megatron_ernie.data.curation.pieces import Content
 from megatron_ernie.data.curation.sorting import ROW_BYTES, Blocks, read_between, sort_rows, write_rows
+from megatron_ernie.data.curation.work import OFFSET_BITS, Note, Removal, Work
 from megatron_ernie.data.draws import DRAWS
-from megatron_ernie.files import publishing
 
 PARTITION_KEYS = 2**22
 MOST_PARTITIONS = 256
@@ -25,27 +25,24 @@ MOST_PARTITIONS = 256
 
 
 def count_partitions(work: Work) -> int:
-    size = sum((work.scan(chunk) / "keys").stat().st_size for chunk in range(len(work.plan.chunks)))
+    size = sum((scan / "keys").stat().st_size for scan in work.scans)
     return min(-(-size // (ROW_BYTES * PARTITION_KEYS)), MOST_PARTITIONS)
 
 
-def match_partition(job: tuple[Work, int], partition: int) -> None:
-    """`job` has the number of partitions."""
-    work, partitions = job
+def match_partition(work: Work, partitions: int, partition: int, draft: Path) -> Content:
     low, high = (DRAWS * edge // partitions for edge in (partition, partition + 1))
     keys = (
         block + np.array([0, spans.start << OFFSET_BITS], np.uint64)
         for chunk, spans in enumerate(work.plan.chunks)
         for block in read_between(work.scan(chunk) / "keys", low, high)
     )
-    _publish(work, "pairs", partition, sort_rows(_pairs(sort_rows(keys, work.folder)), work.folder))
+    return _store(draft, sort_rows(_pairs(sort_rows(keys, work.folder)), work.folder))
 
 
-def confirm_chunk(job: tuple[Work, int], chunk: int) -> None:
-    work, partitions = job
+def confirm_chunk(work: Work, partitions: int, chunk: int, draft: Path) -> Content:
     spans = work.plan.chunks[chunk]
     edges = spans.start << OFFSET_BITS, spans.stop << OFFSET_BITS
-    blocks = (block for each in range(partitions) for block in read_between(work.entry("pairs", each) / "rows", *edges))
+    blocks = (block for each in range(partitions) for block in read_between(work.piece("pairs", each) / "rows", *edges))
     pairs = (pair for block in sort_rows(blocks, work.folder) for pair in _one_by_one(block))
 
     def confirmed() -> Iterator[np.ndarray]:
@@ -54,13 +51,13 @@ def confirm_chunk(job: tuple[Work, int], chunk: int) -> None:
             if (original := next((each for each in earlier if _is_copy(work, note, each)), None)) is not None:
                 yield np.array([[document, original]], np.uint64)
 
-    _publish(work, "copies", chunk, confirmed())
+    return _store(draft, confirmed())
 
 
 def copies_in(work: Work, span: int) -> Iterator[tuple[int, int]]:
     """The ids of the span's copies, in order, each with its original's."""
     if work.config.prepare.duplicates.enabled:
-        rows = work.entry("copies", work.plan.chunk_of(span)) / "rows"
+        rows = work.piece("copies", work.plan.chunk_of(span)) / "rows"
         for block in read_between(rows, span << OFFSET_BITS, span + 1 << OFFSET_BITS):
             yield from _one_by_one(block)
 
@@ -102,8 +99,7 @@ def _one_by_one(rows: np.ndarray) -> Iterator[tuple[int, int]]:
         yield from rows[start : start + 2**12].tolist()
 
 
-def _publish(work: Work, kind: str, number: int, rows: Blocks) -> None:
-    with publishing(work.entry(kind, number)) as draft:
-        with (draft / "rows").open("wb") as file:
-            write_rows(file, rows)
-        seal(draft, {})
+def _store(draft: Path, rows: Blocks) -> Content:
+    with (draft / "rows").open("wb") as file:
+        write_rows(file, rows)
+    return {}

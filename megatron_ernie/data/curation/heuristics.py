@@ -12,7 +12,8 @@ Flaw = tuple[str, str]
 """A reason, which the report counts, and its detail for one record."""
 
 _GARBLED = re.compile("[\0-\x08\x0e-\x1f\x7f-\x9f\ufffd]")
-_UNBROKEN = 256
+_UNBROKEN = b"x" * 256
+_AS_X_OR_SPACE = bytes(ord("x" if ord(" ") < code <= ord("~") else " ") for code in range(256))
 _REPEATED_RUN = 30
 
 
@@ -24,12 +25,11 @@ def text_flaw(text: str, letters: np.ndarray, settings: HeuristicSettings, is_te
         return "too short", f"{len(letters)} letters"
     if not text.strip():
         return None
-    codes = code_points(text)
     if (share := len(_GARBLED.findall(text)) / len(text)) > settings.max_garbled_share:
         return "garbled", f"{share:.0%} of its characters"
-    if not is_terse and (share := _letter_share(codes)) < settings.min_letter_share:
+    if not is_terse and (share := _letter_share(code_points(text))) < settings.min_letter_share:
         return "mostly symbols", f"{share:.0%} letters and digits"
-    if (share := _unbroken_share(codes)) > settings.max_unbroken_share:
+    if (share := _unbroken_share(text)) > settings.max_unbroken_share:
         return "unbroken", f"{share:.0%} in long runs without a space"
     if (share := _repeated_share(letters)) > settings.max_repeated_share:
         return "repetitive", f"{share:.0%} repeats"
@@ -61,10 +61,9 @@ def _letter_share(codes: np.ndarray) -> float:
     return int(np.count_nonzero(is_letter)) / max(1, int(np.count_nonzero(is_letter | is_symbol)))
 
 
-def _unbroken_share(codes: np.ndarray) -> float:
-    breaks = np.flatnonzero((codes <= ord(" ")) | (codes > ord("~")))
-    runs = np.diff(np.concatenate([[-1], breaks, [len(codes)]])) - 1
-    return runs[runs >= _UNBROKEN].sum() / len(codes)
+def _unbroken_share(text: str) -> float:
+    runs = text.encode().translate(_AS_X_OR_SPACE)
+    return sum(len(run) for run in runs.split() if _UNBROKEN in run) / len(text) if _UNBROKEN in runs else 0
 
 
 def _repeated_share(letters: np.ndarray) -> float:

@@ -11,14 +11,14 @@ from megatron_ernie.data.curation import minhash, pictures
 from megatron_ernie.data.curation.benchmarks import Benchmarks
 from megatron_ernie.data.curation.heuristics import size_flaw, text_flaw
 from megatron_ernie.data.curation.letters import letters_of
-from megatron_ernie.data.curation.notes import Note, Removal
 from megatron_ernie.data.curation.settings import PrepareSettings
 from megatron_ernie.data.curation.spans import Document
+from megatron_ernie.data.curation.work import Note, Removal
 from megatron_ernie.data.draws import digest, draw, draws
 from megatron_ernie.data.indexing.catalog import Item, describe
-from megatron_ernie.errors import UserError
+from megatron_ernie.errors import DamagedRecordError
 
-DAMAGED = "damaged media"
+DAMAGED = "damaged records"
 _NO_KEYS = np.zeros(0, np.uint64)
 _NO_SKETCH = _NO_KEYS, b""
 _BAND_SALTS = draws(3, np.arange(max(minhash.BANDS, pictures.BANDS)))
@@ -43,7 +43,7 @@ class Judge:
             items = [] if isinstance(content, str) else describe(content).items
             removal = self._removal(text, letters, items, is_chat)
             thumbnails = [] if removal else [_decode(item) for item in items]
-        except UserError as error:
+        except DamagedRecordError as error:
             removal = Removal(DAMAGED, "cannot be decoded", str(error))
         if removal:
             return Note(document.place, removal), _NO_KEYS

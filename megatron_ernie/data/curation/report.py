@@ -8,30 +8,30 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ernie.data.cache import read_manifest
-from megatron_ernie.data.curation.notes import Work
+from megatron_ernie.data.curation.pieces import content_of
 from megatron_ernie.data.curation.room import Estimate, in_units
 from megatron_ernie.data.curation.settings import PrepareSettings
 from megatron_ernie.data.curation.shards import REMOVED, ShardPlan
-from megatron_ernie.data.indexing.prepared import SHARDS
+from megatron_ernie.data.curation.work import Work
 from megatron_ernie.files import sync, write_atomically
 
 REPORT = "report.json"
 
 
-def write_report(work: Work, shards: Sequence[ShardPlan], estimate: Estimate) -> dict[str, Any]:
-    out, entries = work.config.prepare.out, [work.entry("written", number) for number in range(len(shards))]
+def write_report(work: Work, shards: Sequence[ShardPlan], estimate: Estimate) -> None:
+    out, pieces = work.config.prepare.out, work.pieces("written", len(shards))
     reasons: dict[str, Counter[str]] = {step: Counter() for step in _steps(work.config.prepare)}
     files: dict[str, Counter[str]] = {str(span.path): Counter(documents=0, kept=0) for span in work.plan.spans}
     with (out / REMOVED).open("wb") as removed:
-        for entry in entries:
-            with (entry / REMOVED).open("rb") as part:
+        for piece in pieces:
+            with (piece / REMOVED).open("rb") as part:
                 shutil.copyfileobj(part, removed)
-            for (path, *removal), count in read_manifest(entry)["counts"]:
+            for (path, *removal), count in content_of(piece)["counts"]:
                 files[path].update(documents=count, kept=0 if removal else count)
                 if removal:
                     reasons.setdefault(removal[0], Counter())[removal[1]] += count
     sync(out / REMOVED)
-    manifests = [read_manifest(shard.folder / SHARDS / shard.name) for shard in shards]
+    manifests = [read_manifest(shard.path) for shard in shards]
     report = {
         "version": 1,
         **{key: sum(counts[key] for counts in files.values()) for key in ("documents", "kept")},
@@ -45,7 +45,6 @@ def write_report(work: Work, shards: Sequence[ShardPlan], estimate: Estimate) ->
         "files": files,
     }
     write_atomically(out / REPORT, json.dumps(report, indent=2) + "\n")
-    return report
 
 
 def summarize(report: dict[str, Any], out: Path) -> Iterator[str]:
@@ -61,7 +60,7 @@ def summarize(report: dict[str, Any], out: Path) -> Iterator[str]:
 
 
 def _steps(settings: PrepareSettings) -> list[str]:
-    """Those that run, in their order. Damaged media get a line only if there are any."""
+    """Those that run, in their order. Damaged records get a line only if there are any."""
     duplicates = settings.duplicates
     steps = {
         "heuristics": settings.heuristics.enabled,

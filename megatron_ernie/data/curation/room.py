@@ -6,13 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_ernie.data.curation.notes import Work
 from megatron_ernie.data.curation.provision import Named
-from megatron_ernie.data.curation.scan import read_documents_of
-from megatron_ernie.data.curation.spans import Document, Span
+from megatron_ernie.data.curation.spans import Document, Span, read_span
+from megatron_ernie.data.curation.work import Work
 from megatron_ernie.data.indexing.catalog import describe
 from megatron_ernie.data.indexing.preparing import estimate_bytes
-from megatron_ernie.errors import UserError
+from megatron_ernie.errors import DamagedRecordError, UserError, ignore
 from megatron_ernie.tokenizers.text import train_text_tokenizer
 
 _TEXT_PLACES, _MEDIA_PLACES = 16, 128
@@ -72,7 +71,7 @@ def _samples(spans: Sequence[Span], count: int, work: Work, named: Named) -> Ite
         places = (passed + span.size) * count // max(total, 1) - passed * count // max(total, 1)
         passed += span.size
         sample, size = [], 0
-        for document in read_documents_of(span, work.config.data.text_key) if places else ():
+        for document in read_span(span, work.config.data.text_key, ignore) if places else ():
             size += document.size
             if _is_usable(document, named):
                 sample.append(document)
@@ -86,7 +85,7 @@ def _is_usable(document: Document, named: Named) -> bool:
     if isinstance(document.content, str):
         return True
     modalities = None
-    with suppress(UserError):  # The scan removes and reports a damaged file.
+    with suppress(DamagedRecordError):  # The scan removes and reports a damaged file.
         modalities = [item.header.modality for item in describe(document.content).items]
     named.require(dict.fromkeys(modalities or (), str(document.place)))
     return modalities is not None

@@ -15,6 +15,8 @@ from megatron_ernie.data.reading.formats import RECORD_FORMATS, Format
 from megatron_ernie.data.reading.lines import LONGEST_LINE, read_lines
 from megatron_ernie.data.reading.readers import open_parquet, read_column, read_documents, read_text_lines
 from megatron_ernie.data.reading.records import Record, read_records
+from megatron_ernie.errors import DamagedRecordError, OnDamage, UserError, ignore
+from megatron_ernie.files import draft_of
 from megatron_ernie.media.file import MediaFile
 
 _TAR_BLOCK = 512
@@ -76,8 +78,12 @@ def cut_text(path: Path, format: Format, text_key: str, most: int) -> list[Span]
 
 def cut_records(path: Path, format: Format, most: int, listing: Path) -> Iterator[Span]:
     begin = size = 0
-    with listing.open("wb") as file:
-        for record in read_records(path):
+    with draft_of(listing).open("wb") as file:
+
+        def write(fields: dict[str, object]) -> None:
+            file.write(json.dumps(fields).encode() + b"\n")
+
+        for record in read_records(path, lambda error: write({"damage": str(error)})):
             if size >= most:
                 yield Span(path, format, size, range(begin, file.tell()), listing)
                 begin, size = file.tell(), 0
@@ -85,37 +91,46 @@ def cut_records(path: Path, format: Format, most: int, listing: Path) -> Iterato
                 part if isinstance(part, str) else (str(part.path), part.offset, part.size, part.member)
                 for part in record.parts
             ]
-            fields = {"parts": parts} | {key: getattr(record, key) for key in ("paired", "speaker", "where", "turns")}
-            file.write(json.dumps(fields).encode() + b"\n")
+            write({"parts": parts} | {key: getattr(record, key) for key in ("paired", "speaker", "where", "turns")})
             size += _size_of(record, format)
         yield Span(path, format, size, range(begin, file.tell()), listing)
+    draft_of(listing).replace(listing)
 
 
-def read_span(span: Span, text_key: str, first_line: int = 1) -> Iterator[Document]:
-    """The documents that training reads there. `first_line` is for messages."""
+def read_span(span: Span, text_key: str, on_damage: OnDamage, first_line: int | None = None) -> Iterator[Document]:
+    """The documents that training reads there. Without `first_line`, `on_damage` hears lines counted from the span."""
     if span.has_media:
-        records = _listed(span.listing, span.within) if span.listing else read_records(span.path)
-        return (Document(record, record.where, _size_of(record, span.format)) for record in records)
-    return (document for document in _texts(span, text_key, first_line) if document.content)
+        records = _listed(span.listing, span.within, on_damage) if span.listing else read_records(span.path, on_damage)
+        yield from (Document(record, record.where, _size_of(record, span.format)) for record in records)
+        return
+    try:
+        yield from (each for each in _texts(span, text_key, on_damage, first_line or 1) if each.content)
+    except UserError:
+        # Only its message needs the span's place in the file, so only now are the lines before it counted.
+        if not first_line and span.within and (before := span._replace(within=range(span.within.start)).count_lines()):
+            for _ in _texts(span, text_key, ignore, 1 + before):
+                pass
+        raise
 
 
-def _texts(span: Span, text_key: str, first_line: int) -> Iterator[Document]:
+def _texts(span: Span, text_key: str, on_damage: OnDamage, first_line: int) -> Iterator[Document]:
     path = span.path
     if span.format is Format.JSON_LINES:
-        for number, size, text in read_text_lines(path, text_key, span.within, first_line):
-            yield Document(text, number - first_line, size)
-    elif span.format is Format.PARQUET:
-        with reading(path):
-            for row, text in read_column(path, text_key, span.within):
-                yield Document(text, f"{path}, row {row}", len(text.encode()))
-    else:
-        yield from (Document(text, str(path), len(text.encode())) for text in read_documents(path, text_key))
+        lines = read_text_lines(path, text_key, span.within, first_line, on_damage)
+        return (Document(text, number - first_line, size) for number, size, text in lines)
+    if span.format is Format.PARQUET:
+        rows = read_column(path, text_key, span.within, on_damage)
+        return (Document(text, f"{path}, row {row}", len(text.encode())) for row, text in rows)
+    return (Document(text, str(path), len(text.encode())) for text in read_documents(path, text_key, on_damage))
 
 
-def _listed(listing: Path, within: range | None) -> Iterator[Record]:
+def _listed(listing: Path, within: range | None, on_damage: OnDamage) -> Iterator[Record]:
     for _, _, fields in read_lines(listing, [], within):
+        if "damage" in fields:
+            on_damage(DamagedRecordError(fields["damage"]))
+            continue
         parts = (part if isinstance(part, str) else MediaFile(Path(part[0]), *part[1:]) for part in fields["parts"])
-        yield Record(tuple(parts), fields["paired"], fields["speaker"], fields["where"], tuple(fields.get("turns", ())))
+        yield Record(tuple(parts), fields["paired"], fields["speaker"], fields["where"], tuple(fields["turns"]))
 
 
 def _size_of(record: Record, format: Format) -> int:

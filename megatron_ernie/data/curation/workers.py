@@ -1,20 +1,20 @@
-"""Spreading tasks over the ranks of a job, and over each rank's processes."""
+"""Spreading tasks over a rank's processes, which end with it however it ends."""
 
 import multiprocessing
+import multiprocessing.resource_tracker
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
+import traceback
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, wait
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 from megatron_ernie.errors import UserError
+from megatron_ernie.stopping import SIGNALS
 
-State = TypeVar("State")
-
-_state: Any = None
+Result = TypeVar("Result")
 
 
 def cores_per_rank() -> int:
@@ -22,45 +22,80 @@ def cores_per_rank() -> int:
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 
 
-def run_tasks(work: Callable[[State, int], None], state: State, tasks: Sequence[int], workers: int) -> Iterator[int]:
-    """Call `work(state, task)` for each task, and yield those that end. Each process is sent `state` once."""
-    if min(workers, len(tasks)) <= 1:
-        for task in tasks:
-            work(state, task)
-            yield task
+def run_tasks(task: Callable[[int], Result], numbers: Sequence[int], workers: int) -> Generator[Result, None, None]:
+    """What `task` returns for each number, as they end. Each process is sent `task` once."""
+    if (workers := min(workers, len(numbers))) <= 1:
+        yield from map(task, numbers)
         return
-    # A fork would not survive the threads of gloo, torch or a progress bar.
-    context = multiprocessing.get_context("spawn")
-    os.environ["OMP_NUM_THREADS"] = "1"  # For the workers. This process has its threads already.
-    lifeline, held = context.Pipe(duplex=False)
-    with ProcessPoolExecutor(min(workers, len(tasks)), context, _start, (state, lifeline)) as pool:
+    with ExitStack() as resources:
+        with _surviving():
+            busy = [resources.enter_context(_worker()) for _ in range(workers)]
+            for connection, number in zip(busy, numbers, strict=False):
+                connection.send(task)
+                connection.send(number)
+        for following in [*numbers[workers:], *[None] * workers]:
+            connection = cast(Connection, wait(busy)[0])
+            with _surviving():
+                if isinstance(result := connection.recv(), Exception):
+                    raise result
+                if following is None:
+                    busy.remove(connection)
+                else:
+                    connection.send(following)
+            yield result
+
+
+@contextmanager
+def _surviving() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, ConnectionError) as error:
+        raise UserError(
+            "a worker was killed, perhaps for want of memory. Run the same command again to go on, with fewer "
+            "prepare.workers if it happens again."
+        ) from error
+
+
+@contextmanager
+def _worker() -> Iterator[Connection]:
+    # A fork of this process would not survive its threads. The server imports torch once for all workers and phases.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([f"{__package__}.run"])
+    os.environ["OMP_NUM_THREADS"] = "1"  # For the server. This process has its threads already.
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_serve, args=(theirs,))
+    # Ctrl-C and Slurm signal every process. The server and its workers inherit the mask, and leave those to this one.
+    multiprocessing.resource_tracker.ensure_running()  # Or starting it would lift the mask.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    with ours, theirs:
         try:
-            futures = {pool.submit(_work, work, task): task for task in tasks}
-            for future in as_completed(futures):
-                future.result()
-                yield futures[future]
-        except BrokenProcessPool as error:
-            raise UserError(
-                "a worker was killed, perhaps for want of memory. Run the same command again to go on, with fewer "
-                "prepare.workers if it happens again."
-            ) from error
-        except BaseException:
-            held.close()
-            raise
+            process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        theirs.close()
+        try:
+            yield ours
+        finally:
+            process.kill()
+            process.join()
 
 
-def _start(state: object, lifeline: Connection) -> None:
-    global _state
-    _state = state
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with, args=(lifeline,), daemon=True).start()
+def _serve(connection: Connection) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    with suppress(EOFError, OSError):  # The parent is gone.
+        task = connection.recv()
+        while True:
+            number = connection.recv()
+            try:
+                result = task(number)
+            except Exception as error:
+                error.add_note(traceback.format_exc())
+                result = error
+            connection.send(result)
 
 
-def _end_with(lifeline: Connection) -> None:
-    """A worker whose parent has failed or was killed must not write beside the job that resumes."""
-    wait([lifeline])
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
     os._exit(1)
-
-
-def _work(work: Callable[[Any, int], None], task: int) -> None:
-    work(_state, task)

@@ -19,6 +19,15 @@ class Screen(list):
         pass
 
 
+class Interrupting(Screen):
+    def __init__(self, activity):
+        self.activity = activity
+
+    def working(self, activity, share):
+        if activity == self.activity and share > 0:
+            raise KeyboardInterrupt
+
+
 def config(train, out="out", data=None, tokenizers=TEXT, **steps):
     sections = {"data": {"train": train, **(data or {})}, "prepare": {"out": out, "workers": 1, **steps}}
     return PrepareConfig.model_validate(sections | {"tokenizers": tokenizers})

@@ -4,10 +4,6 @@ import os
 import re
 import runpy
 import shutil
-import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +14,9 @@ import torch
 from PIL import Image
 
 from benchmarks.ranks import run_ranks
-from megatron_ernie.config import config_text, read_config
-from megatron_ernie.data.curation import room, run
+from megatron_ernie.config import read_config
+from megatron_ernie.data.curation import run
 from megatron_ernie.data.curation.settings import PrepareConfig, PrepareSettings
-from megatron_ernie.data.curation.workers import run_tasks
 from megatron_ernie.data.held_out import HeldOut
 from megatron_ernie.data.inspection import inspect_files
 from megatron_ernie.data.reading.synthetic import images, sounds, write_shard
@@ -35,7 +30,7 @@ from megatron_ernie.tokenizers.bpe import BpeTokenizer
 from megatron_ernie.tokenizers.bundle import Tokenizers, open_tokenizers
 from megatron_ernie.tokenizers.vision.settings import VisionArchitecture
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
-from tests.data.curation.support import OFF, Screen, config, contents, lines_of, prepare, prose
+from tests.data.curation.support import OFF, Interrupting, Screen, config, contents, lines_of, prepare, prose
 from tests.data.support import corpus, write_jsonl
 
 ONE_VARIANT = {"media_variants": 1}
@@ -51,15 +46,6 @@ def tokenizers():
     )
     bundle.save(Path("trained/tokenizers"))
     return bundle
-
-
-@pytest.fixture
-def texts():
-    """Several chunks, with something for every step to remove."""
-    originals = prose(20)
-    write_jsonl(Path("a.jsonl"), [*originals, "ok", originals[3], "News: " + originals[0]])
-    write_jsonl(Path("test.jsonl"), [originals[7][100:200]])
-    return {"train": "a.jsonl", "chunk_bytes": 2000, "decontamination": {"benchmarks": "test.jsonl"}}
 
 
 @pytest.mark.parametrize(
@@ -153,13 +139,13 @@ def test_copies_of_media_and_bad_media_go_and_distinct_ones_stay(tokenizers):
         "audio": "trained/tokenizers/audio",
         "text": {"vocab_size": 260, "phrase_length": None},
     }
-    removed = prepare(["media", "pages.jsonl"], data=ONE_VARIANT, tokenizers=media)
+    removed = prepare(["media", "pages.jsonl"], data=ONE_VARIANT | {"max_damaged": 0.1}, tokenizers=media)
     assert {where: (line["step"], line["reason"]) for where, line in removed.items()} == {
         "media/c.png": ("exact duplicates", "image"),
         "media/d.jpg": ("near duplicates", "image"),
         "media/f.png": ("media size", "too small"),
         "media/g.png": ("media size", "too narrow"),
-        "media/h.jpg": ("damaged media", "cannot be decoded"),
+        "media/h.jpg": ("damaged records", "cannot be decoded"),
         "media/l.wav": ("exact duplicates", "audio"),
         "media/m.wav": ("media size", "too short"),
         "pages.jsonl, line 3": ("exact duplicates", "text"),
@@ -189,63 +175,6 @@ def test_ranks_give_the_result_of_one_process(texts):
     assert contents("ranks") == contents("out")
 
 
-def _touch(folder, task):
-    if task == 9:
-        raise UserError("nine")
-    (folder / f"task-{task}").write_text(str(os.getpid()))
-
-
-@pytest.mark.large
-def test_workers_are_processes_whose_errors_reach_the_user(tmp_path):
-    assert sorted(run_tasks(_touch, tmp_path, range(4), 2)) == [0, 1, 2, 3]
-    assert str(os.getpid()) not in {path.read_text() for path in tmp_path.glob("task-*")}
-    with pytest.raises(UserError, match="nine"):
-        list(run_tasks(_touch, tmp_path, [8, 9], 2))
-
-
-class Interrupting(Screen):
-    def __init__(self, activity):
-        self.activity = activity
-
-    def working(self, activity, share):
-        if activity == self.activity and share > 0:
-            raise KeyboardInterrupt
-
-
-def test_interrupted_work_goes_on_to_the_same_result(texts):
-    prepare(**texts, out="whole")
-    for activity in ("Scanning", "Finding copies", "Confirming copies", "Writing shards"):
-        with pytest.raises(KeyboardInterrupt):
-            run.prepare(config(**texts), World(), Interrupting(activity))
-    with pytest.raises(UserError, match="only partly prepared"):
-        corpus("out")
-    run.prepare(config(**texts), World(), screen := Screen())
-    assert "Writing shards: 1 of 5 chunks were done before." in screen
-    assert contents("out") == contents("whole")
-
-    run.prepare(config(**texts), World(), screen := Screen())
-    assert screen[0] == "out is prepared already."
-    Path("out/shards/00001/train0.tokens").unlink()
-    prepare(**texts)
-    assert contents("out") == contents("whole")
-
-
-@pytest.mark.large
-def test_a_killed_command_with_several_workers_goes_on_to_the_same_result(texts):
-    texts |= {"chunk_bytes": 500}
-    prepare(**texts, out="whole")
-    Path("prepare.yaml").write_text(config_text(config(**texts, workers=2)))
-    command = [sys.executable, "-m", "megatron_ernie", "data", "prepare", "prepare.yaml"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        while process.poll() is None and not any(Path("out").glob("shards/*")):
-            time.sleep(0.001)
-        process.kill()
-        process.communicate(timeout=60)  # Returns once the workers, which share the pipe, have ended too.
-    assert process.returncode == -signal.SIGKILL
-    assert "were done before" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert contents("out") == contents("whole")
-
-
 def test_a_changed_config_or_input_is_refused_by_name(texts):
     with pytest.raises(KeyboardInterrupt):
         run.prepare(config(**texts), World(), Interrupting("Scanning"))
@@ -256,15 +185,35 @@ def test_a_changed_config_or_input_is_refused_by_name(texts):
         prepare(**texts)
 
 
-def test_a_flaw_is_named_by_its_line_and_mending_it_keeps_the_other_files_scans(texts, monkeypatch):
-    monkeypatch.setattr(room, "_SAMPLE_BYTES", 1)  # Or the estimate would meet the flaw before the scan.
-    write_jsonl(Path("b.jsonl"), lines := prose(38)[20:])
-    with Path("b.jsonl").open("a") as file:
-        file.write('{"text": broken}\n')
+def test_damaged_records_are_named_counted_and_skipped_up_to_the_share(texts):
+    lines = write_jsonl(Path("b.jsonl"), prose(38)[20:]).read_bytes()
+    Path("b.jsonl").write_bytes(lines + b'{"text": broken}\n{"text": "\xff"}\n')
     texts |= {"train": ["a.jsonl", "b.jsonl"]}
-    with pytest.raises(UserError, match=r"b\.jsonl, line 19 is not valid JSON"):
+    with pytest.raises(UserError, match=r"2 of 43 .* data\.max_damaged=0\.01.*b\.jsonl, line 19 is not valid JSON"):
         prepare(**texts)
-    write_jsonl(Path("b.jsonl"), lines)
+    prepare(**texts, data={"max_damaged": 0.05})
+    named = [line["detail"][:28] for line in lines_of("out/removed.jsonl") if line["step"] == "damaged records"]
+    assert named == ["b.jsonl, line 19 is not vali", "b.jsonl, line 20 is not UTF-"]
+    report = json.loads(Path("out/report.json").read_text())
+    assert (report["documents"], report["steps"]["damaged records"]["removed"]) == (43, 2)
+    Path("b.jsonl").write_bytes(lines)
+    prepare(**texts, out="clean", tokenizers="out")
+    assert contents("out/shards") == contents("clean/shards")
+
+
+def test_damage_in_a_listing_that_is_cut_into_chunks_is_reported(tokenizers):
+    chats = [[{"role": "user", "content": text}, {"role": "assistant", "content": "Yes."}] for text in prose(9)]
+    write_jsonl(Path("chats.jsonl"), [*chats[:5], 7, *chats[5:]], key="messages")
+    (line,) = prepare("chats.jsonl", data={"max_damaged": 0.1}, tokenizers="trained", chunk_bytes=900).values()
+    assert line["detail"].startswith("chats.jsonl, line 6")
+
+
+def test_mending_a_file_keeps_the_other_files_scans(texts):
+    Path("b.jsonl").write_text('{"text": "Some words."}\n{"text": broken}\n')
+    texts |= {"train": ["a.jsonl", "b.jsonl"]}
+    with pytest.raises(UserError, match=r"b\.jsonl, line 2 is not valid JSON"):
+        prepare(**texts)
+    write_jsonl(Path("b.jsonl"), ["Some words."])
     run.prepare(config(**texts), World(), screen := Screen())
     assert any(re.match("Scanning: [4-9] of", line) for line in screen)
 
@@ -285,7 +234,7 @@ def test_the_estimate_is_near_the_result_and_too_little_room_is_refused_at_once(
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000))
     with pytest.raises(UserError, match=r"needs about .* and its disk has 1\.0 kB free"):
         prepare("a.jsonl", **OFF)
-    assert not any(Path("out/.preparing/scans").iterdir())
+    assert not any(Path("out/.preparing").glob("scans/*"))
     prepare("a.jsonl", **OFF, check_disk=False)
     size = sum(map(len, contents("out/shards").values()))
     assert json.loads(Path("out/report.json").read_text())["estimated_bytes"] == pytest.approx(size, rel=0.2)

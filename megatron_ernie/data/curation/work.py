@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from megatron_ernie.data.cache import read_manifest
+from megatron_ernie.data.curation.pieces import content_of
 from megatron_ernie.data.curation.plan import Plan
 from megatron_ernie.data.curation.settings import PrepareConfig
 
@@ -50,36 +50,52 @@ class Scanned(NamedTuple):
     first: int
     """The documents before it."""
     documents: int
+    damaged: int
+    """Of those."""
+    unreadable: int
+    """Damaged records that gave no document, and so have no note."""
     lines: int
 
 
 @dataclass(frozen=True)
 class Work:
-    """What every worker knows. A task's result is a folder that appears all at once, so what is there is done."""
+    """What every worker knows."""
 
     config: PrepareConfig
     plan: Plan
     folder: Path
+    key: str
+    """Changes with the settings and the input. Only a scan, which has its own name, is of use after such a change."""
+    scanned: Sequence[Scanned] = ()
+    first_lines: Sequence[int] = ()
+    """Both for each span, once all are scanned."""
+
+    @property
+    def scans(self) -> list[Path]:
+        return [self.scan(chunk) for chunk in range(len(self.plan.chunks))]
+
+    @property
+    def tokenizers(self) -> Path:
+        return self.folder / self.key / "tokenizers"
+
+    @property
+    def benchmarks(self) -> Path:
+        return self.folder / self.key / "benchmarks"
 
     def scan(self, chunk: int) -> Path:
         return self.folder / "scans" / self.plan.names[chunk]
 
-    def entry(self, kind: str, number: int) -> Path:
-        return self.folder / kind / str(number)
+    def piece(self, kind: str, number: int) -> Path:
+        return self.folder / self.key / kind / str(number)
 
-    @cached_property
-    def scanned(self) -> list[Scanned]:
-        """For each span, once all are scanned."""
-        manifests = (read_manifest(self.scan(chunk)) for chunk in range(len(self.plan.chunks)))
-        return [Scanned(*fields) for manifest in manifests for fields in manifest["spans"]]
+    def pieces(self, kind: str, count: int) -> list[Path]:
+        return [self.piece(kind, number) for number in range(count)]
 
-    @cached_property
-    def first_lines(self) -> list[int]:
-        spans, lines = self.plan.spans, [1]
-        for number in range(1, len(spans)):
-            goes_on = spans[number].path == spans[number - 1].path
-            lines.append(lines[-1] + self.scanned[number - 1].lines if goes_on else 1)
-        return lines
+    def with_scans(self) -> Self:
+        scanned, lines = [Scanned(*fields) for scan in self.scans for fields in content_of(scan)["spans"]], [1]
+        for (span, following), each in zip(pairwise(self.plan.spans), scanned, strict=False):
+            lines.append(lines[-1] + each.lines if following.path == span.path else 1)
+        return replace(self, scanned=scanned, first_lines=lines)
 
     def notes(self, span: int) -> Iterator[tuple[int, Note]]:
         """The span's documents' ids and notes."""
