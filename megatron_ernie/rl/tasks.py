@@ -1,16 +1,19 @@
 """The tasks that `data.train` and `data.valid` name."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from megatron_ernie.data.damage import Damage
 from megatron_ernie.data.draws import DRAWS, digest, text_draw
 from megatron_ernie.data.reading.files import find_files
 from megatron_ernie.data.reading.lines import read_objects
-from megatron_ernie.data.reading.tasks import Task, holds_tasks, read_tasks, task_in
+from megatron_ernie.data.reading.listings import locator
+from megatron_ernie.data.reading.tasks import Task, holds_tasks, task_in
 from megatron_ernie.data.settings import DataSettings, SourceSettings
-from megatron_ernie.errors import UserError
+from megatron_ernie.errors import OnDamage, UserError, skipping
 from megatron_ernie.rl import arithmetic
 
 
@@ -40,20 +43,29 @@ class Tasks:
         yield from arithmetic.problems(excluded=[each.task.prompt for each in self.valid])
 
     def _read(self, sources: Sequence[SourceSettings], key: str, built_in: Iterable[dict[str, str]]) -> list[Query]:
-        queries: list[Query] = []
+        queries, damage = list[Query](), Damage()
         for source in sources:
             if source.path == arithmetic.NAME:
                 places = ((f"{source.path}, problem {n}", record) for n, record in enumerate(built_in, 1))
                 queries += [Query(task_in(record, where)[0], record) for where, record in places]
-            else:
-                queries += [each for path in find_files(source.path, key) for each in self._read_file(path, key)]
+                continue
+            for path in find_files(source.path, key):
+                if not holds_tasks(path, self.settings.text_key):
+                    example = '{"prompt": "...", "answer": "..."}'
+                    raise UserError(f"{key}: {path} holds no tasks. Give JSON lines of {example}.")
+                queries += damage.sift(path, partial(_read_file, path))
+        damage.check(key, self.settings.max_damaged)
+        damage.warn(key)
         return queries
 
-    def _read_file(self, path: Path, key: str) -> list[Query]:
-        if not holds_tasks(path, self.settings.text_key):
-            raise UserError(f'{key}: {path} holds no tasks. Give JSON lines of {{"prompt": "...", "answer": "..."}}.')
-        lines = zip(read_tasks(path), read_objects(path, ()), strict=True)
-        return [Query(task, record | {"answer": task.answer}) for task, (_, record) in lines]
+
+def _read_file(path: Path, on_damage: OnDamage) -> Iterator[Query]:
+    locate = locator(path)
+    for where, record in read_objects(path, ("prompt", "answer"), on_damage):
+        with skipping(on_damage):
+            task, inputs = task_in(record, where)
+            located = tuple(locate(named, where) for named in inputs)
+            yield Query(task._replace(inputs=located), record | {"answer": task.answer})
 
 
 def _identity(query: Query) -> str:

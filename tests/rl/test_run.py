@@ -18,6 +18,7 @@ from megatron_ernie.rl import run
 from megatron_ernie.rl.buffer import Buffer
 from megatron_ernie.rl.learner import Learner
 from megatron_ernie.rl.settings import RLConfig
+from megatron_ernie.rl.tasks import Tasks
 from megatron_ernie.training.settings import Config
 from tests.support.command import Command
 from tests.support.training import assert_same_run, read_checkpoint, read_metrics
@@ -189,6 +190,15 @@ def test_a_mistake_is_named(rl_job, override, message):
     Path("notes.txt").write_text("Some text.")
     with pytest.raises(UserError, match=message):
         rl_job.train("rl.reward=match", override)
+
+
+def test_a_damaged_task_is_named_and_skipped_up_to_the_share(rl_job, caplog):
+    clean = Tasks(rl_job.config().data)
+    rl_job.tasks.write_text(rl_job.tasks.read_text() + '{"prompt": "7+1=?"}\n')
+    with pytest.raises(UserError, match=r"1 of 7 records .* tasks\.jsonl, line 7 has no key 'answer'"):
+        Tasks(rl_job.config().data)
+    assert Tasks(rl_job.config("data.max_damaged=0.2").data).train == clean.train
+    assert "tasks.jsonl, line 7" in caplog.text
 
 
 def test_ernie_train_refuses_a_config_for_rl(rl_job):

@@ -38,39 +38,38 @@ class Judge:
         """Its note and its uint64 keys. A document that is removed has no keys, so it makes no other a copy."""
         content, text = document.content, document.text
         letters = letters_of(text if self._needs_letters else "")
-        is_chat = not isinstance(content, str) and bool(content.turns)
+        is_pair, is_chat = (False, False) if isinstance(content, str) else (content.paired, bool(content.turns))
         try:
             items = [] if isinstance(content, str) else describe(content).items
-            removal = self._removal(text, letters, items, is_chat)
-            thumbnails = [] if removal else [_decode(item) for item in items]
+            if removal := self._removal(text, letters, items, is_chat):
+                return Note(document.place, removal), _NO_KEYS
+            thumbnails = [_decode(item) for item in items]
         except DamagedRecordError as error:
-            removal = Removal(DAMAGED, "cannot be decoded", str(error))
-        if removal:
-            return Note(document.place, removal), _NO_KEYS
-        is_pair = not isinstance(content, str) and content.paired
-        media, settings, (bands, signature) = [item.draw for item in items], self._settings.duplicates, _NO_SKETCH
+            return Note(document.place, Removal(DAMAGED, "cannot be decoded", str(error))), _NO_KEYS
+        media, settings = [item.draw for item in items], self._settings.duplicates
         if is_pair:
             # Labels repeat, so a pair is a copy by its media.
             salt = draw(settings.by_caption and text)
-            own = digest(media, salt)
-            if settings.enabled and settings.perceptual and thumbnails[0] is not None:
-                bands, signature = pictures.sketch_picture(thumbnails[0])
+            own, (bands, signature) = digest(media, salt), self._sketch_picture(thumbnails[0])
         else:
             # The same words around other media are another document.
             salt, own = (draw(media), digest(media, text)) if media else (0, text_digest(text))
             # Chats that share a long system prompt would pass for near copies.
-            if (
-                settings.enabled
-                and settings.near
-                and not is_chat
-                and len(letters) >= max(minhash.FEWEST_LETTERS, settings.shingle)
-            ):
-                bands, signature = minhash.sketch_text(letters, settings.shingle)
+            bands, signature = _NO_SKETCH if is_chat else self._sketch_text(letters)
         modalities = sorted({item.header.modality for item in items})
         note = Note(document.place, None, own, modalities, is_pair, b64encode(signature).decode())
         if not settings.enabled:
             return note, _NO_KEYS
         return note, np.append(draws(salt, bands ^ _BAND_SALTS[: len(bands)]), np.uint64(int(own[:16], 16)))
+
+    def _sketch_picture(self, thumbnail: np.ndarray | None) -> tuple[np.ndarray, bytes]:
+        wanted = self._settings.duplicates.enabled and self._settings.duplicates.perceptual
+        return pictures.sketch_picture(thumbnail) if wanted and thumbnail is not None else _NO_SKETCH
+
+    def _sketch_text(self, letters: np.ndarray) -> tuple[np.ndarray, bytes]:
+        settings = self._settings.duplicates
+        wanted = settings.enabled and settings.near and len(letters) >= max(minhash.FEWEST_LETTERS, settings.shingle)
+        return minhash.sketch_text(letters, settings.shingle) if wanted else _NO_SKETCH
 
     def _removal(self, text: str, letters: np.ndarray, items: Sequence[Item], is_chat: bool) -> Removal | None:
         heuristics, sizes = self._settings.heuristics, self._settings.media_size
