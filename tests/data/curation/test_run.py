@@ -219,7 +219,7 @@ def test_mending_a_file_keeps_the_other_files_scans(texts):
 
 
 @pytest.mark.parametrize(
-    ("out", "message"), [("mine", "did not write"), ("a.jsonl/x", "lies in"), ("test.jsonl", "Cannot write")]
+    ("out", "message"), [("mine", "did not write"), ("a.jsonl/x", "lies in"), ("test.jsonl", "could not be written")]
 )
 def test_nothing_of_the_users_is_overwritten(texts, out, message):
     write_jsonl(Path("mine/report.json"), ["mine"])
