@@ -22,7 +22,7 @@ from megatron_ernie.parallel.device import choose_device
 from megatron_ernie.sequence.shapes import Modality
 from megatron_ernie.tokenizers.scales import add_scale, quantize, resize
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
-from megatron_ernie.training.vision_losses import psnr
+from megatron_ernie.training.fitting.vision.losses import psnr
 
 WRONG_BITS = 0.1
 SHOWN = 12

@@ -18,8 +18,8 @@ from megatron_ernie.tokenizers.bundle import Tokenizers
 from megatron_ernie.tokenizers.service.connection import connect
 from megatron_ernie.training import origin
 from megatron_ernie.training.elastic import check_elastic
+from megatron_ernie.training.fitting.job import Job
 from megatron_ernie.training.folder import RunFolder
-from megatron_ernie.training.job import Job
 from megatron_ernie.training.memory import check_memory
 from megatron_ernie.training.progress import Display
 from megatron_ernie.training.provision import Provision

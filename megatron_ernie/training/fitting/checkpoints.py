@@ -10,7 +10,7 @@ import safetensors.torch
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import writing
 from megatron_ernie.formats import DamagedError, Format
-from megatron_ernie.training.learner import Learner
+from megatron_ernie.training.fitting.learner import Learner
 
 log = logging.getLogger(__name__)
 

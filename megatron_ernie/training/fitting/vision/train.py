@@ -14,11 +14,11 @@ from megatron_ernie.sequence.shapes import TIME_STRIDE, VisionShape
 from megatron_ernie.tokenizers.vision.layers import inflation_taps
 from megatron_ernie.tokenizers.vision.settings import VisionTokenizerSettings
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
-from megatron_ernie.training.fit import fit
-from megatron_ernie.training.job import Job, Step
-from megatron_ernie.training.pool import Files, Pool
-from megatron_ernie.training.vision_losses import Objective, Terms
-from megatron_ernie.training.vision_teacher import Teacher
+from megatron_ernie.training.fitting.job import Job, Step
+from megatron_ernie.training.fitting.loop import fit
+from megatron_ernie.training.fitting.pool import Files, Pool
+from megatron_ernie.training.fitting.vision.losses import Objective, Terms
+from megatron_ernie.training.fitting.vision.teacher import Teacher
 
 DISCRIMINATOR_RATE = 0.25
 """As a share of the tokenizer's."""

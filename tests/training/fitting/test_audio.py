@@ -14,11 +14,11 @@ from megatron_ernie.media.sound import read_sound
 from megatron_ernie.media.write import save_sound
 from megatron_ernie.parallel.world import World
 from megatron_ernie.tokenizers.audio.settings import AudioCodecSettings
-from megatron_ernie.training import audio
-from megatron_ernie.training.audio_crops import ByLength, read_crop
-from megatron_ernie.training.audio_losses import CodecTraining
-from megatron_ernie.training.audio_teacher import Whisper
-from megatron_ernie.training.fit import Job
+from megatron_ernie.training.fitting.audio import train as audio
+from megatron_ernie.training.fitting.audio.crops import ByLength, read_crop
+from megatron_ernie.training.fitting.audio.losses import CodecTraining
+from megatron_ernie.training.fitting.audio.teacher import Whisper
+from megatron_ernie.training.fitting.job import Job
 from tests.support.sounds import noise, vowel
 
 TINY = {"levels": 2, "codebook_size": 8, "code_width": 4, "width": 16, "layers": 1, "phase_iterations": 1}

@@ -16,8 +16,8 @@ from megatron_ernie.model.refiner_settings import RefinerSettings
 from megatron_ernie.parallel.world import World
 from megatron_ernie.tokenizers.vision.settings import VisionArchitecture
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
-from megatron_ernie.training.fit import Job
-from megatron_ernie.training.refiner import degrade, train_refiner
+from megatron_ernie.training.fitting.job import Job
+from megatron_ernie.training.fitting.refiner import degrade, train_refiner
 
 TINY = RefinerSettings(
     steps=3, global_batch=3, lr=1e-2, warmup_steps=1, widths=(8, 8), blocks=1, crop=6, crop_frames=3, variants=2
@@ -107,7 +107,7 @@ def blurring(monkeypatch):
         noisy = random.normal(blurred, random.uniform(0, 8))
         return torch.from_numpy(noisy.round().clip(0, 255).astype(np.uint8))[None]
 
-    monkeypatch.setattr("megatron_ernie.training.refiner._reconstruct", reconstruct)
+    monkeypatch.setattr("megatron_ernie.training.fitting.refiner._reconstruct", reconstruct)
     sizes = {"stride": 1, "frames": 9, "widths": (8,), "vit_width": 32, "vit_layers": 1}
     return lambda side: VisionTokenizer(VisionArchitecture(scales=(side,), **sizes))
 

@@ -13,8 +13,8 @@ from megatron_ernie.tokenizers.scales import Scale, quantize, resize
 from megatron_ernie.tokenizers.vision.layers import shrinking_stages
 from megatron_ernie.tokenizers.vision.settings import VisionTokenizerSettings
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer, from_bytes, to_bytes
-from megatron_ernie.training.job import Item, Step
-from megatron_ernie.training.vision_teacher import Teacher
+from megatron_ernie.training.fitting.job import Item, Step
+from megatron_ernie.training.fitting.vision.teacher import Teacher
 
 MOST_SHIFT = 0.1
 """As a share of a picture's side."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_ernie.sequence.shapes import SAMPLE_RATE
-from megatron_ernie.training.teacher import load_teacher
+from megatron_ernie.training.fitting.teacher import load_teacher
 
 POOLED = 4
 """Whisper's positions in one frame of codes."""

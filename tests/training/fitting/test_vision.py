@@ -17,11 +17,11 @@ from megatron_ernie.media.write import save_image, save_video
 from megatron_ernie.parallel.world import World
 from megatron_ernie.tokenizers.vision.layers import inflation_taps
 from megatron_ernie.tokenizers.vision.settings import VisionTokenizerSettings
-from megatron_ernie.training.fit_checkpoints import FITTING
-from megatron_ernie.training.job import Job
-from megatron_ernie.training.vision import balance_sources, train_vision
-from megatron_ernie.training.vision_losses import Objective, move
-from megatron_ernie.training.vision_teacher import Teacher
+from megatron_ernie.training.fitting.checkpoints import FITTING
+from megatron_ernie.training.fitting.job import Job
+from megatron_ernie.training.fitting.vision.losses import Objective, move
+from megatron_ernie.training.fitting.vision.teacher import Teacher
+from megatron_ernie.training.fitting.vision.train import balance_sources, train_vision
 
 TINY = {
     "stride": 4, "scales": (1, 2, 4), "bits": (4, 16), "frames": 5, "fps": 10, "widths": (16,), "blocks": 1,

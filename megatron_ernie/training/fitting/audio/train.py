@@ -11,11 +11,11 @@ from megatron_ernie.sequence.shapes import HOP
 from megatron_ernie.tokenizers.audio.codec import AudioCodec
 from megatron_ernie.tokenizers.audio.discriminator import Discriminators
 from megatron_ernie.tokenizers.audio.settings import AudioCodecSettings
-from megatron_ernie.training.audio_crops import ByLength, Crop, Recording, count_crops, read_crop
-from megatron_ernie.training.audio_losses import CodecTraining, Distillation, Validation
-from megatron_ernie.training.audio_teacher import Whisper
-from megatron_ernie.training.fit import Job, fit
-from megatron_ernie.training.pool import Pool
+from megatron_ernie.training.fitting.audio.crops import ByLength, Crop, Recording, count_crops, read_crop
+from megatron_ernie.training.fitting.audio.losses import CodecTraining, Distillation, Validation
+from megatron_ernie.training.fitting.audio.teacher import Whisper
+from megatron_ernie.training.fitting.loop import Job, fit
+from megatron_ernie.training.fitting.pool import Pool
 
 CACHE_BYTES = 2**30
 TEACHER_EXAMPLES = 128

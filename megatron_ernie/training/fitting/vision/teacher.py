@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_ernie.tokenizers.vision.alone import as_if_alone
-from megatron_ernie.training.job import Job
-from megatron_ernie.training.teacher import load_teacher
+from megatron_ernie.training.fitting.job import Job
+from megatron_ernie.training.fitting.teacher import load_teacher
 
 SETTING = "tokenizers.vision.teacher"
 MODEL_TYPES = ("dinov2", "dinov2_with_registers")

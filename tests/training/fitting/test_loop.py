@@ -11,9 +11,9 @@ from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import MediaFile
 from megatron_ernie.parallel.world import World
 from megatron_ernie.tokenizers.fit_settings import FitSettings
-from megatron_ernie.training.fit import Job, fit
+from megatron_ernie.training.fitting.loop import Job, fit
+from megatron_ernie.training.fitting.pool import Pool
 from megatron_ernie.training.folder import hold
-from megatron_ernie.training.pool import Pool
 
 SETTINGS = FitSettings(steps=6, global_batch=5, lr=0.01, warmup_steps=2, checkpoint_every=2, valid_every=3)
 

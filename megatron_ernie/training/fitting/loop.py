@@ -28,11 +28,11 @@ from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.world import World
 from megatron_ernie.stopping import catch_stop_signals
 from megatron_ernie.tokenizers.fit_settings import MAY_CHANGE, FitSettings
-from megatron_ernie.training.fit_checkpoints import FitCheckpoints
+from megatron_ernie.training.fitting.checkpoints import FitCheckpoints
+from megatron_ernie.training.fitting.job import Item, Job, Step
+from megatron_ernie.training.fitting.learner import Learner
+from megatron_ernie.training.fitting.pool import Data, Pool
 from megatron_ernie.training.folder import hold
-from megatron_ernie.training.job import Item, Job, Step
-from megatron_ernie.training.learner import Learner
-from megatron_ernie.training.pool import Data, Pool
 from megatron_ernie.training.records import json_lines
 from megatron_ernie.training.schedule import rate_factor
 from megatron_ernie.training.settings import ScheduleSettings

@@ -3,7 +3,7 @@ import pytest
 
 from megatron_ernie.errors import DamagedRecordError, UserError
 from megatron_ernie.media.file import MediaFile
-from megatron_ernie.training.pool import Pool
+from megatron_ernie.training.fitting.pool import Pool
 
 FILES = [(number, None) for number in range(10)]
 

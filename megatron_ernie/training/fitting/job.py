@@ -17,7 +17,7 @@ from megatron_ernie.parallel.group import Group
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.settings import ParallelSettings
 from megatron_ernie.parallel.world import World
-from megatron_ernie.training.pool import Data, arrays_of
+from megatron_ernie.training.fitting.pool import Data, arrays_of
 from megatron_ernie.training.progress import Display
 from megatron_ernie.training.settings import TrainSettings
 

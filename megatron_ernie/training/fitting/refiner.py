@@ -17,9 +17,9 @@ from megatron_ernie.model.refiner_settings import SAMPLING, RefinerSettings
 from megatron_ernie.tokenizers.scales import quantize
 from megatron_ernie.tokenizers.vision.alone import as_if_alone
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer, from_bytes
-from megatron_ernie.training.fit import Item, Job, Step, fit
-from megatron_ernie.training.pool import Files, Pool
-from megatron_ernie.training.vision_losses import psnr
+from megatron_ernie.training.fitting.loop import Item, Job, Step, fit
+from megatron_ernie.training.fitting.pool import Files, Pool
+from megatron_ernie.training.fitting.vision.losses import psnr
 
 Pair = tuple[np.ndarray, np.ndarray]
 """The true picture and the degraded small one, each uint8 [frames, height, width, 3]."""

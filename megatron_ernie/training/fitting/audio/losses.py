@@ -20,9 +20,9 @@ from megatron_ernie.tokenizers.audio.spectra import (
     spectrogram,
     synthesise,
 )
-from megatron_ernie.training.audio_crops import Crop
-from megatron_ernie.training.audio_teacher import Whisper
-from megatron_ernie.training.job import Item, Step
+from megatron_ernie.training.fitting.audio.crops import Crop
+from megatron_ernie.training.fitting.audio.teacher import Whisper
+from megatron_ernie.training.fitting.job import Item, Step
 
 COMMITMENT_WEIGHT = 0.25
 PEAK_WEIGHT = 2.0
