@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_ernie.parallel import direct
 from megatron_ernie.parallel.ledger import Ledger
 
 T = TypeVar("T")
@@ -15,8 +17,8 @@ Pending = Callable[[], T]
 """Call it once to wait for the result."""
 
 # torch 2.13 renamed these two.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_all_gather = partial(getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor, async_op=True)
+_reduce_scatter = partial(getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor, async_op=True)
 
 
 @dataclass(eq=False)
@@ -36,28 +38,33 @@ class Group:
     def size(self) -> int:
         return len(self.ranks)
 
+    @property
+    def _is_gloo(self) -> bool:
+        return dist.get_backend(self.handle) == "gloo"
+
     def all_reduce(self, tensor: Tensor) -> Pending[Tensor]:
         """The sum over ranks, in place where `tensor` is contiguous."""
         if self.size == 1:
             return lambda: tensor
         tensor = tensor.contiguous()  # gloo reduces the wrong elements of a strided view.
         sent = 2 * tensor.nbytes * (self.size - 1) // self.size
-        return self._start("an all-reduce", tensor, sent, dist.all_reduce, tensor)
+        return self._start("an all-reduce", tensor, sent, partial(dist.all_reduce, async_op=True), tensor)
 
     def all_gather(self, part: Tensor, out: Tensor | None = None) -> Pending[Tensor]:
         """All ranks' parts, joined along the first dimension. `part` may be this rank's slice of `out`."""
         if self.size == 1:
             return lambda: part
         whole = part.new_empty(self.size * len(part), *part.shape[1:]) if out is None else out
-        return self._start("an all-gather", whole, part.nbytes * (self.size - 1), _all_gather, whole, part.contiguous())
+        start = direct.all_gather if self._is_gloo else _all_gather
+        return self._start("an all-gather", whole, part.nbytes * (self.size - 1), start, whole, part.contiguous())
 
     def reduce_scatter(self, whole: Tensor, out: Tensor | None = None) -> Pending[Tensor]:
         """This rank's slice of the sum over ranks. `out` may be that slice of `whole`."""
         if self.size == 1:
             return lambda: whole
         part = whole.new_empty(len(whole) // self.size, *whole.shape[1:]) if out is None else out
-        sent = part.nbytes * (self.size - 1)
-        return self._start("a reduce-scatter", part, sent, _reduce_scatter, part, whole.contiguous())
+        start = direct.reduce_scatter if self._is_gloo else _reduce_scatter
+        return self._start("a reduce-scatter", part, part.nbytes * (self.size - 1), start, part, whole.contiguous())
 
     def all_to_all(
         self, rows: Tensor, send_counts: Sequence[int] | None = None, receive_counts: Sequence[int] | None = None
@@ -67,8 +74,9 @@ class Group:
             return lambda: rows
         received = rows.new_empty(len(rows) if receive_counts is None else sum(receive_counts), *rows.shape[1:])
         kept = len(rows) // self.size if send_counts is None else send_counts[self.index]
+        start = partial(dist.all_to_all_single, async_op=True)
         buffers = _as_bytes(received), _as_bytes(rows.contiguous()), receive_counts, send_counts
-        return self._start("an all-to-all", received, rows[kept:].nbytes, dist.all_to_all_single, *buffers)
+        return self._start("an all-to-all", received, rows[kept:].nbytes, start, *buffers)
 
     def broadcast(self, tensors: dict[str, Tensor] | None, device: torch.device) -> dict[str, Tensor]:
         """The first rank's `tensors`, which lie on `device`. The other ranks pass None."""
@@ -82,7 +90,7 @@ class Group:
         tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
         for tensor in tensors.values():
             sent = tensor.nbytes * (self.index < self.size - 1)
-            self._start("a broadcast", tensor, sent, dist.broadcast, tensor, self.ranks[0])()
+            self._start("a broadcast", tensor, sent, partial(dist.broadcast, async_op=True), tensor, self.ranks[0])()
         return tensors
 
     def send_receive(self, sends: list[tuple[Tensor, int]], receives: list[tuple[Tensor, int]]) -> Pending[None]:
@@ -107,7 +115,7 @@ class Group:
         self, kind: str, result: Tensor, sent: int, collective: Callable[..., Any], *args: Any
     ) -> Pending[Tensor]:
         with self.ledger.talking(operation := self._note(kind)):
-            work = collective(*args, group=self.handle, async_op=True)
+            work = collective(*args, group=self.handle)
         self.bytes_sent += sent
 
         def wait() -> Tensor:
