@@ -22,6 +22,7 @@ NAMES = (
     "experts",
     "fused",
     "train",
+    "layouts",
     "generate",
     "vision",
     "generate_media",

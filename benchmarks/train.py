@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -31,19 +32,26 @@ def run(options: Options) -> Iterator[Result]:
     if options.device.type == "cuda":
         yield _compare("ablation-3b", "", 32_768, 4 if options.quick else 32, 8192, options)
         return
-    yield _compare("hidden 256, top-4 of 64", HEADLINE, 4096, 1, 2048, options)
-    if not options.quick:
-        yield _compare("hidden 256, top-4 of 64", HEADLINE, 4096, 4, 512, options)
-        yield _compare("hidden 384, top-3 of 24", ANOTHER, 10_000, 3, 1000, options)
+    models = [("hidden 256, top-4 of 64", HEADLINE, 4096), ("hidden 384, top-3 of 24", ANOTHER, 10_000)]
+    cases = list(itertools.product(models, [(1, 2048), (4, 512)]))
+    for model, batch in cases[:1] if options.quick else cases:
+        yield _compare(*model, *batch, options)
+
+
+def shaped_config(shape: str, *overrides: str) -> Config:
+    return read_config(Config, ABLATION, [*(f"model.{setting}" for setting in shape.split()), *overrides])
+
+
+def random_tokens(vocab_size: int, sequences: int, length: int) -> Tensor:
+    return torch.randint(vocab_size, (sequences, length + 1), generator=torch.Generator().manual_seed(0))
 
 
 def _compare(name: str, shape: str, vocab_size: int, sequences: int, length: int, options: Options) -> Result:
     """Each sequence is one document, so both sides compute full causal attention."""
     device, on_gpu = options.device, options.device.type == "cuda"
-    overrides = [f"model.{setting}" for setting in shape.split()] + [f"train.micro_batch={1 if on_gpu else sequences}"]
-    config = read_config(Config, ABLATION, overrides)
-    tokens = torch.randint(vocab_size, (sequences, length + 1), generator=torch.Generator().manual_seed(0)).to(device)
-    precision = choose_precision("auto", device)
+    config = shaped_config(shape, f"train.micro_batch={1 if on_gpu else sequences}")
+    tokens, precision = random_tokens(vocab_size, sequences, length).to(device), choose_precision("auto", device)
+    torch.compiler.reset()  # Or the peer would be compiled for any shape, and not for this one.
 
     makers: dict[str, Callable[..., Step]] = {}
     makers |= {f"{OURS} {precision}": partial(_our_step, config, vocab_size, tokens, precision)}
@@ -53,17 +61,20 @@ def _compare(name: str, shape: str, vocab_size: int, sequences: int, length: int
     if importlib.util.find_spec("transformers") is None:
         notes["transformers"] = "not installed"
     else:
-        peer = partial(_peer_step, config, vocab_size, tokens, precision)
-        makers["transformers"] = peer
+        peers = {"transformers": partial(_peer_step, config, vocab_size, tokens, precision)}
         if precision == "bf16":
             # Autocast does not reach `grouped_mm`. Without master weights the peer does less than we do, but faster.
-            makers["transformers, all bf16"] = partial(peer, weights_type=torch.bfloat16)
+            peers["transformers, all bf16"] = partial(peers["transformers"], weights_type=torch.bfloat16)
+        makers |= peers
         if not options.quick:
-            makers |= {f"{key}, compiled": partial(makers[key], compiled=True) for key in makers if OURS not in key}
+            # On a CPU, compiling takes far longer than the race, so only the faster form gets it.
+            forms = list(peers) if on_gpu else list(peers)[-1:]
+            makers |= {f"{form}, compiled": partial(peers[form], compiled=True) for form in forms}
 
-    seconds = (
-        _one_at_a_time(makers, device, notes) if on_gpu else race({key: make() for key, make in makers.items()}, device)
-    )
+    if on_gpu:
+        seconds = _one_at_a_time(makers, device, notes)
+    else:
+        seconds = race({key: make() for key, make in makers.items()}, device, rounds=5)
     if peak := peak_flops(device):
         flops = config.model.training_flops(vocab_size, sequences * length, sequences * length * (length + 1) / 2)
         notes |= {key: f"MFU {flops / time / peak:.1%}" for key, time in seconds.items()}
@@ -85,10 +96,29 @@ def _one_at_a_time(
     return seconds
 
 
-def build_trainer(config: Config, vocab_size: int, device: torch.device, precision: str) -> Trainer:
-    trainer = Trainer(config, vocab_size, Mesh(config.parallel, World(), device, config.model.kv_heads), precision)
+def build_trainer(
+    config: Config, vocab_size: int, device: torch.device, precision: str, world: World | None = None
+) -> Trainer:
+    mesh = Mesh(config.parallel, world or World(), device, config.model.kv_heads)
+    trainer = Trainer(config, vocab_size, mesh, precision)
     trainer.initialize()
     return trainer
+
+
+def peer_with_optimizer(
+    config: Config, vocab_size: int, device: torch.device, weights_type: torch.dtype
+) -> tuple[Any, torch.optim.AdamW]:
+    """With our initial weights, `grouped_mm`, SDPA and fused AdamW."""
+    weights = build_trainer(config, vocab_size, torch.device("cpu"), "fp32").model.state_dict()
+    options = {"attn_implementation": "sdpa", "experts_implementation": "grouped_mm"}
+    model = build_peer(config.model, vocab_size, weights, **options).to(device, weights_type)
+    lr = config.optimizer.lr / config.schedule.warmup_steps
+    return model, torch.optim.AdamW(model.parameters(), lr, config.optimizer.betas, weight_decay=0.1, fused=True)
+
+
+def peer_loss(model: Any, tokens: Tensor) -> Tensor:
+    inputs, targets = tokens[:, :-1].contiguous(), tokens[:, 1:].contiguous()
+    return model(inputs, labels=inputs, shift_labels=targets).loss
 
 
 def _our_step(config: Config, vocab_size: int, tokens: Tensor, precision: str) -> Step:
@@ -103,20 +133,15 @@ def _peer_step(
     weights_type: torch.dtype = torch.float32,
     compiled: bool = False,
 ) -> Step:
-    """With `grouped_mm` and SDPA; autocast, clipping and fused AdamW are as transformers' own trainer has them."""
-    weights = build_trainer(config, vocab_size, torch.device("cpu"), "fp32").model.state_dict()
-    options = {"attn_implementation": "sdpa", "experts_implementation": "grouped_mm"}
-    model = build_peer(config.model, vocab_size, weights, **options).to(tokens.device, weights_type)
-    lr = config.optimizer.lr / config.schedule.warmup_steps
-    optimizer = torch.optim.AdamW(model.parameters(), lr, config.optimizer.betas, weight_decay=0.1, fused=True)
-    forward: Any = torch.compile(model) if compiled else model
+    """Autocast and clipping are as transformers' own trainer has them."""
+    model, optimizer = peer_with_optimizer(config, vocab_size, tokens.device, weights_type)
+    forward = torch.compile(model) if compiled else model
     micro_batches = tokens.split(config.train.micro_batch)
 
     def step() -> float:
         for rows in micro_batches:
-            inputs, targets = rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
             with torch.autocast(tokens.device.type, torch.bfloat16, enabled=precision == "bf16"):
-                loss = forward(inputs, labels=inputs, shift_labels=targets).loss
+                loss = peer_loss(forward, rows)
             (loss / len(micro_batches)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -1,9 +1,9 @@
 import importlib.util
-import os
 
 import pytest
 import torch
 
+from benchmarks.layouts import start_deepspeed
 from benchmarks.ranks import run_ranks
 from megatron_ernie.parallel.world import World
 from tests.support.training import VOCABULARY, assemble, make_trainer, random_batch, share_of, snapshot, tiny_config
@@ -64,13 +64,6 @@ def our_updates(world, config):
 
 
 def deepspeed_updates(world, start):
-    os.environ.update(
-        RANK=str(world.rank), LOCAL_RANK=str(world.rank), WORLD_SIZE=str(world.size), DS_ACCELERATOR="cpu"
-    )
-    import deepspeed
-
-    # Its shared-memory all-reduce is compiled on first use, and gloo does the same job.
-    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     weights = {name: torch.nn.Parameter(value.clone()) for name, value in start.items()}
     groups = [
         {
@@ -79,9 +72,8 @@ def deepspeed_updates(world, start):
         }
         for decays in (True, False)
     ]
-    settings = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 1.0, "zero_optimization": {"stage": 1}}
     model, optimizer = torch.nn.ParameterList(weights.values()), torch.optim.AdamW(groups, 1e-2, (0.9, 0.95))
-    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=settings)
+    engine = start_deepspeed(world, model, optimizer, zero_optimization={"stage": 1})
     for step in range(1, 6):
         grads = gradients_of(world.rank, step, weights)
         engine.backward(sum((weights[name] * grad).sum() for name, grad in grads.items()))
