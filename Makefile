@@ -12,7 +12,7 @@ INSTALL = $(BIN)/pip install --quiet --constraint requirements/constraints.txt -
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest
 WORKERS = --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-kernels test-large test-install lint install gpu-check
+.PHONY: demo test test-kernels test-kills test-large test-install lint install gpu-check
 
 demo: install
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
@@ -26,6 +26,10 @@ test: install $(VENV)/.dev
 test-kernels: install $(VENV)/.dev
 	$(PYTEST) $(WORKERS) tests/kernels tests/parallel/test_parity.py tests/training/test_trainer.py \
 		tests/training/test_ranks.py -k "not random_layout and not low_precision and not torchrun"
+
+# Kills the real command 50 times, and says where each kill fell.
+test-kills: install $(VENV)/.dev
+	$(PYTEST) tests/test_kills.py -m "" -rP --show-capture=stdout
 
 test-large: install $(VENV)/.dev
 	$(PYTEST) -m large -rP

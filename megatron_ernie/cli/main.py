@@ -66,6 +66,7 @@ app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options"
 def main() -> None:
     leads_node = os.environ.get("LOCAL_RANK", "0") == "0"
     logging.basicConfig(format="warning: %(message)s", level=logging.WARNING if leads_node else logging.ERROR)
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Its warning of a lost node is a page of C++ frames.
     try:
         app(prog_name="ernie")
     except UserError as error:

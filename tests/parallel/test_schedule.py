@@ -5,6 +5,8 @@ from collections import defaultdict, deque
 from fractions import Fraction
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from megatron_ernie.parallel.schedule import Compute, Exchange, build_schedule
 
@@ -78,18 +80,28 @@ def passes(actions):
     return [action for action in actions if isinstance(action, Compute)]
 
 
+def assert_completes_with_each_pass_once(ranks, virtual, micro_batches, training, *times):
+    schedule = build_schedule(ranks, virtual, micro_batches, training)
+    for host_blocks in (False, True):
+        simulate(schedule, ranks * virtual, host_blocks, *times)
+    wanted = itertools.product(range(ranks * virtual), range(micro_batches), [False, True][: 1 + training])
+    assert sorted(action for actions in schedule for action in passes(actions)) == sorted(wanted)
+    # The last micro-batch's backward pass is what starts a stage's reduction.
+    for actions, stage in itertools.product(schedule, range(ranks * virtual)):
+        order = [action.micro_batch for action in passes(actions) if action.stage == stage and action.backward]
+        assert order == sorted(order)
+
+
 @pytest.mark.parametrize(("ranks", "virtual"), [(1, 1), *itertools.product([2, 3, 4, 5, 12], [1, 2, 3])])
 def test_every_schedule_completes_with_each_pass_once(ranks, virtual):
     for micro_batches, training in itertools.product(range(1, 3 * ranks + 3), [True, False]):
-        schedule = build_schedule(ranks, virtual, micro_batches, training)
-        for host_blocks in (False, True):
-            simulate(schedule, ranks * virtual, host_blocks)
-        wanted = itertools.product(range(ranks * virtual), range(micro_batches), [False, True][: 1 + training])
-        assert sorted(action for actions in schedule for action in passes(actions)) == sorted(wanted)
-        # The last micro-batch's backward pass is what starts a stage's reduction.
-        for actions, stage in itertools.product(schedule, range(ranks * virtual)):
-            order = [action.micro_batch for action in passes(actions) if action.stage == stage and action.backward]
-            assert order == sorted(order)
+        assert_completes_with_each_pass_once(ranks, virtual, micro_batches, training)
+
+
+@settings(max_examples=40, derandomize=True, database=None, deadline=None)
+@given(st.integers(2, 16), st.integers(1, 5), st.integers(1, 80), st.booleans(), st.tuples(*[st.integers(1, 9)] * 3))
+def test_a_random_schedule_completes_at_any_speeds(ranks, virtual, micro_batches, training, times):
+    assert_completes_with_each_pass_once(ranks, virtual, micro_batches, training, *times)
 
 
 @pytest.mark.parametrize(("ranks", "virtual"), [*itertools.product([2, 3, 4, 12], [1, 2, 4])])

@@ -83,6 +83,16 @@ def test_the_rank_that_does_not_arrive_is_named_and_not_those_that_it_holds_up(j
         )
 
 
+def test_ranks_whose_torchrun_is_killed_end_and_free_the_run_folder(job):
+    with Command("train", job.file, "train.steps=100000", ranks=2) as command:
+        while not Path("run/metrics.jsonl").exists():
+            assert command.wait(timeout=0.05) == [None, None]
+        del command.store
+        assert command.wait() == [1, 1]
+        assert "".join(command.errors()).count("error: rank 0 has lost contact with the torchrun on 127.0.0.1") == 1
+    job.train("train.steps=100000", "train.stop_at=1")
+
+
 def slowly(function):
     def slow(*args, **options):
         time.sleep(1.6 * SECONDS)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -71,6 +72,13 @@ class Command:
 def run_command(*arguments, **options):
     with Command(*arguments, **options) as command:
         assert not command.wait_for_a_failure(), command.errors()
+
+
+def torchrun(job, *arguments, overrides=(), prefix=(), **environment):
+    """`ernie train` under the real launcher, imports and all."""
+    command = [*prefix, sys.executable, "-m", "torch.distributed.run", *arguments, "-m", "megatron_ernie", "train"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen([*command, job.file, *overrides], env=os.environ | environment, **pipes)
 
 
 def _run(arguments, environment, folder, log, before):

@@ -5,8 +5,6 @@ import itertools
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -17,6 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.ranks import run_ranks
 from megatron_ernie.checkpoint import saver
 from megatron_ernie.training import run
+from tests.support.command import torchrun
 from tests.support.training import (
     assert_close_runs,
     read_checkpoint,
@@ -126,12 +125,6 @@ def test_no_rank_holds_the_whole_model_at_the_start_or_in_saving_or_loading(job)
         config = job.config(*sizes, "parallel={pp: 2, ep: 4}", f"train.stop_at={stop}")
         share = config.model.parameters(300) / 8
         assert all(16 * share < peak < 31 * share for peak in run_ranks(8, peak_bytes, config))
-
-
-def torchrun(job, *arguments, overrides=(), prefix=(), **environment):
-    command = [*prefix, sys.executable, "-m", "torch.distributed.run", *arguments, "-m", "megatron_ernie", "train"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen([*command, job.file, *overrides], env=os.environ | environment, **pipes)
 
 
 def test_under_torchrun_a_mistake_is_reported_once(job):
