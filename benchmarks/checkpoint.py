@@ -1,4 +1,4 @@
-"""The save plan of a trillion-parameter model on 768 ranks, from each rank's real boxes with no data in them."""
+"""The index of a checkpoint of a trillion parameters on 768 ranks, from each rank's real boxes with no data."""
 
 import pickle
 import tempfile
@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from torch.distributed.checkpoint.filesystem import _StorageInfo
-from torch.distributed.checkpoint.storage import WriteResult
 
 from benchmarks.measure import Options, Result
-from megatron_ernie.checkpoint.boxes import METADATA, global_metadata, local_plan, read_metadata, write_metadata
+from megatron_ernie.checkpoint.boxes import INDEX, StoredBox, StoredTensors, Written, write_index
+from megatron_ernie.checkpoint.manifest import CHECKPOINT, FILE_NAME
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.world import World
 from megatron_ernie.training.settings import Config
@@ -33,27 +32,24 @@ CONFIG = Config.model_validate(
 
 
 def run(options: Options) -> Iterator[Result]:
-    seconds, messages = {"a rank's plan, once": 0.0}, []
-    for rank in range(RANKS):
-        mesh = Mesh(CONFIG.parallel, World(rank, RANKS), torch.device("meta"), CONFIG.model.kv_heads)
-        trainer, began = Trainer(CONFIG, VOCABULARY, mesh, "bf16"), time.perf_counter()
-        messages.append(pickle.dumps(local_plan(trainer.state(with_copies=False))))
-        seconds["a rank's plan, once"] += (time.perf_counter() - began) / RANKS
-
-    began = time.perf_counter()
-    plans = [pickle.loads(message) for message in messages]
-    metadata = global_metadata(plans)
-    seconds["joining the plans, once"] = time.perf_counter() - began
-    written = [
-        [WriteResult(item.index, 2**30, _StorageInfo(name, 2**32, 2**30)) for item in plan.items]
-        for name, plan in ((f"__{rank}_0.distcp", plan) for rank, plan in enumerate(plans))
-    ]
-    with tempfile.TemporaryDirectory() as folder:
-        began = time.perf_counter()
-        write_metadata(Path(folder), metadata, written)
-        seconds["writing the metadata"], began = time.perf_counter() - began, time.perf_counter()
-        read_metadata(Path(folder))
-        seconds["reading the metadata"] = time.perf_counter() - began
-        size = f"{(Path(folder) / METADATA).stat().st_size / 2**20:.1f} MiB, {sum(map(len, written)):,} boxes"
+    messages = [pickle.dumps(_written(rank)) for rank in range(RANKS)]
+    with tempfile.TemporaryDirectory() as name:
+        folder, began = Path(name), time.perf_counter()
+        written = [box for message in messages for box in pickle.loads(message)]
+        write_index(folder, written)
+        CHECKPOINT.write(folder / FILE_NAME, {}, covers=folder.iterdir())
+        seconds, began = {"writing the index": time.perf_counter() - began}, time.perf_counter()
+        files = StoredTensors(folder).file_sizes
+        seconds["reading the index"] = time.perf_counter() - began
+        size = f"{(folder / INDEX).stat().st_size / 2**20:.1f} MiB, {len(written):,} boxes in {len(files)} files"
     case = f"{CONFIG.model.parameters(VOCABULARY) / 1e12:.2f}T parameters on TP4 x PP12 x CP2 x DP8, EP64"
-    yield Result(case, seconds, notes={"writing the metadata": size})
+    yield Result(case, seconds, notes={"writing the index": size})
+
+
+def _written(rank: int) -> list[Written]:
+    mesh = Mesh(CONFIG.parallel, World(rank, RANKS), torch.device("meta"), CONFIG.model.kv_heads)
+    place = rank, 2**32, 2**30, 704, "0" * 16
+    return [
+        Written(box.name, box.shape, StoredBox(*place, box.offsets, tuple(box.values.shape)))
+        for box in Trainer(CONFIG, VOCABULARY, mesh, "bf16").state(with_copies=False)
+    ]

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,18 +44,20 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 @contextmanager
-def publishing(folder: Path) -> Iterator[Path]:
+def publishing(folder: Path, replace: bool = True) -> Iterator[Path]:
     """An empty folder to fill, which takes the place of `folder` once it is whole and on the disk.
 
-    There must be only one writer at a time. A crash can leave no `folder` at all, but never a part of one.
+    A crash can leave no `folder` at all, but never a part of one. To `replace` it, there must be one writer at a time.
+    Otherwise the first to end wins, and the others fail.
     """
-    draft = draft_of(folder)
+    draft = draft_of(folder if replace else folder.with_name(f"{folder.name}.{uuid.uuid4().hex[:8]}"))
     remove(draft)
     draft.mkdir(parents=True)
     try:
         yield draft
         sync(*draft.rglob("*"), draft)
-        discard(folder)
+        if replace:
+            discard(folder)
         draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)

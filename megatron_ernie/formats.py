@@ -40,6 +40,10 @@ _END = b"\n}\n"
 class DamagedError(UserError):
     """A stored file is missing, or is not what was written. Unlike an I/O error, this does not pass."""
 
+    file: Path
+    problem: str
+    """Such as "is missing"."""
+
 
 class Sum(NamedTuple):
     size: int
@@ -113,12 +117,17 @@ class Format:
             if Path(name).is_absolute() or ".." in Path(name).parts:
                 raise self.damaged(file, f"lists {name}, which is outside its folder")
             with self.reading(file.parent / name):
-                if (found := (file.parent / name).stat().st_size) != size:
-                    raise self.damaged(file.parent / name, f"has {found:,} bytes, not {size:,}")
+                self.check_size(file.parent / name, (file.parent / name).stat().st_size, size)
         return Record(self, file, content, sums, payload)
 
+    def check_size(self, file: Path, found: int, written: int) -> None:
+        if found != written:
+            raise self.damaged(file, f"has {found:,} bytes, not {written:,}")
+
     def damaged(self, file: Path, problem: str) -> DamagedError:
-        return DamagedError(f"the {self.name} is damaged: {file} {problem}. {self.remedy}")
+        error = DamagedError(f"the {self.name} is damaged: {file} {problem}. {self.remedy}")
+        error.file, error.problem = file, problem
+        return error
 
     @contextmanager
     def reading(self, file: Path) -> Iterator[None]:
@@ -148,6 +157,15 @@ class Record:
         except ValidationError as error:
             key = ".".join(map(str, error.errors()[0]["loc"]))
             raise self.format.damaged(self.file, f"is wrong at {key or 'its top'}") from error
+
+    def read_bytes(self, name: str) -> bytes:
+        """One of the files that it covers, verified."""
+        file = self.file.parent / name
+        with self.format.reading(file):
+            content = file.read_bytes()
+        if Sum(len(content), checksum(content)) != self.sums.get(name):
+            raise self.format.damaged(file, "fails its checksum")
+        return content
 
     def verify(self, *names: str) -> None:
         """Read these files, or all that it covers, and compare their checksums."""

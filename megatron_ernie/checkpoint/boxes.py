@@ -1,173 +1,150 @@
-"""Boxes of named tensors in the format of `torch.distributed.checkpoint`. What one layout wrote, any other reads."""
+"""A checkpoint's fp32 tensors, stored as boxes. What one layout wrote, any other reads.
+
+The files are those of `torch.distributed.checkpoint`: each rank's boxes, one `torch.save` archive after another, and a
+pickled `.metadata`. We read neither kind of pickle. Our own index says where each box's values lie, and holds its
+checksum, so a rank verifies just what it reads, as it reads it.
+"""
 
 import io
+import json
+import math
+import os
 import pickle
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
-from typing import Any
-from zipfile import BadZipFile, ZipFile
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter
-from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    Metadata,
-    MetadataIndex,
-    TensorProperties,
-    TensorStorageMetadata,
-)
-from torch.distributed.checkpoint.planner import ReadItem, SavePlan, TensorWriteData, WriteItem, WriteItemType
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.distributed.checkpoint.storage import WriteResult
 
+from megatron_ernie.checkpoint.manifest import CHECKPOINT, FILE_NAME
+from megatron_ernie.checkpoint.overlap import plan_copies
 from megatron_ernie.errors import UserError
-from megatron_ernie.parallel.sharding import Box
+from megatron_ernie.files import sync
+from megatron_ernie.formats import checksum
+from megatron_ernie.parallel.sharding import Box, Index
 
+INDEX = "tensors.json"
 METADATA = ".metadata"
 
 
-def local_plan(boxes: Sequence[Box]) -> SavePlan:
-    """What one rank will write."""
-    return SavePlan([_write_item(box) for box in boxes])
+class StoredBox(NamedTuple):
+    rank: int
+    start: int
+    length: int
+    """Of its archive, in the rank's file."""
+    values_at: int
+    """In the archive."""
+    checksum: str
+    offsets: Index
+    sizes: Index
 
 
-def global_metadata(plans: list[SavePlan]) -> Metadata:
-    """Which boxes make up each tensor, from all ranks' plans. Together they hold each element once."""
-    _, metadata = create_default_global_save_plan(plans)
-    for name, stored in metadata.state_dict_metadata.items():
-        assert isinstance(stored, TensorStorageMetadata)
-        assert sum(chunk.sizes.numel() for chunk in stored.chunks) == stored.size.numel(), f"{name} is not covered"
-    return metadata
+class Written(NamedTuple):
+    name: str
+    shape: Index
+    box: StoredBox
 
 
-def write_boxes(folder: Path, rank: int, plan: SavePlan, boxes: Sequence[Box]) -> list[WriteResult]:
-    """Write one rank's file, and say where each box lies in it."""
-    writer = _writer(folder, rank, use_collectives=False)
-    return writer.write_data(writer.prepare_local_plan(plan), _Saving(boxes)).wait()
+def file_name(rank: int) -> str:
+    return f"__{rank:d}_0.distcp"
 
 
-def write_metadata(folder: Path, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-    _writer(folder, 0, use_collectives=True).finish(metadata, results)
+def write_boxes(folder: Path, rank: int, boxes: Sequence[Box]) -> list[Written]:
+    """Write one rank's file. Each box is on the host, in memory of its own."""
+    written, archive = [], io.BytesIO()
+    with (folder / file_name(rank)).open("wb") as file:
+        for box in boxes:
+            archive.seek(0)
+            torch.save(box.values, archive)
+            length = archive.truncate()
+            archive.seek(0)
+            values_at = torch._C.PyTorchFileReader(archive).get_record_offset("data/0")
+            with archive.getbuffer() as content:
+                place = rank, file.tell(), length, values_at, checksum(content)
+                file.write(content)
+            written.append(Written(box.name, box.shape, StoredBox(*place, box.offsets, tuple(box.values.shape))))
+    sync(folder / file_name(rank))
+    return written
 
 
-def read_boxes(folder: Path, boxes: Sequence[Box]) -> None:
-    """Fill `boxes` in place, holding one stored box at a time. It takes no collective."""
-    try:
-        metadata, targets = read_metadata(folder), _by_index(boxes)
-        for index, items in _plan_reads(folder, metadata, boxes).items():
-            stored = _read_stored(folder, metadata.storage_data[index])
-            for item in items:
-                target = targets[item.dest_index].detach()[_region(item.dest_offsets, item.lengths)]
-                target.copy_(stored[_region(item.storage_offsets, item.lengths)])
-    except (OSError, EOFError, RuntimeError, LookupError, ValueError, pickle.UnpicklingError, BadZipFile) as error:
-        reason = str(error).partition("\n")[0]
-        raise UserError(
-            f"the checkpoint {folder} cannot be read ({reason}). Move it away to go on from the one before it."
-        ) from error
+def write_index(folder: Path, written: Iterable[Written]) -> None:
+    """From what all ranks wrote. Together they hold each element once."""
+    index: dict[str, dict[str, Any]] = {}
+    for name, shape, box in written:
+        index.setdefault(name, {"shape": shape, "boxes": []})["boxes"].append(box)
+    for name, entry in index.items():
+        assert sum(math.prod(box.sizes) for box in entry["boxes"]) == math.prod(entry["shape"]), f"{name} has gaps"
+    (folder / INDEX).write_text(json.dumps(index, separators=(",", ":")))
+    (folder / METADATA).write_bytes(_metadata_for_pytorch(index))
 
 
-def _plan_reads(folder: Path, metadata: Metadata, boxes: Sequence[Box]) -> dict[MetadataIndex, list[ReadItem]]:
-    """For each stored box, the parts of it that `boxes` need."""
-    by_name, reads = defaultdict(list), defaultdict(list)
-    for box in boxes:
-        by_name[box.name].append(box)
-    for name, parts in by_name.items():
-        stored, items = metadata.state_dict_metadata.get(name), []
-        if isinstance(stored, TensorStorageMetadata) and stored.size == parts[0].shape:
-            items = create_read_items_for_chunk_list(name, stored, [_chunk(box) for box in parts])
-        if sum(item.lengths.numel() for item in items) != sum(box.values.numel() for box in parts):
-            raise UserError(f"the checkpoint {folder} has no whole tensor {name} of shape {list(parts[0].shape)}.")
-        for item in items:
-            reads[item.storage_index].append(item)
-    return reads
+def _metadata_for_pytorch(index: dict[str, dict[str, Any]]) -> bytes:
+    # Importing these takes long, and only saving needs them.
+    from torch.distributed.checkpoint import filesystem
+    from torch.distributed.checkpoint import metadata as dcp
+
+    metadata = dcp.Metadata({}, storage_data={}, version=filesystem.CURRENT_DCP_VERSION)
+    for name, entry in index.items():
+        chunks = [dcp.ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)) for box in entry["boxes"]]
+        about = dcp.TensorProperties(torch.float32), torch.Size(entry["shape"]), chunks
+        metadata.state_dict_metadata[name] = dcp.TensorStorageMetadata(*about)
+        for box, chunk in zip(entry["boxes"], chunks, strict=True):
+            place = filesystem._StorageInfo(file_name(box.rank), box.start, box.length)
+            metadata.storage_data[dcp.MetadataIndex(name, chunk.offsets)] = place
+    return pickle.dumps(metadata)
 
 
-def _read_stored(folder: Path, place: Any) -> Tensor:
-    """A stored box is a zip archive, whose checksums PyTorch writes but never verifies."""
-    with (folder / Path(place.relative_path).name).open("rb") as file:
-        file.seek(place.offset)
-        content = io.BytesIO(file.read(place.length))
-    if ZipFile(content).testzip():
-        raise BadZipFile(f"a checksum fails in {place.relative_path}")
-    content.seek(0)
-    return torch.load(content, map_location="cpu", weights_only=True)
+class StoredTensors:
+    """Those of the checkpoint in `folder`. It holds one stored box at a time, and takes no collective."""
 
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
 
-def _region(offsets: torch.Size, sizes: torch.Size) -> tuple[slice, ...]:
-    return tuple(slice(start, start + size) for start, size in zip(offsets, sizes, strict=True))
+    @cached_property
+    def index(self) -> dict[str, dict[str, Any]]:
+        return json.loads(CHECKPOINT.read(self.folder / FILE_NAME).read_bytes(INDEX))
 
+    @cached_property
+    def file_sizes(self) -> dict[str, int]:
+        ends: dict[int, int] = {}
+        for rank, start, length, *_ in (box for entry in self.index.values() for box in entry["boxes"]):
+            ends[rank] = max(start + length, ends.get(rank, 0))
+        return {file_name(rank): ends[rank] for rank in sorted(ends)}
 
-def read_metadata(folder: Path) -> Metadata:
-    with (folder / METADATA).open("rb") as file:
-        return _MetadataUnpickler(file).load()
+    def read(self, boxes: Sequence[Box]) -> None:
+        """Fill `boxes` in place."""
+        for box in boxes:
+            if self.index.get(box.name, {}).get("shape") != list(box.shape):
+                raise UserError(f"the checkpoint {self.folder} has no tensor {box.name} of shape {list(box.shape)}.")
+        plan = plan_copies(boxes, self._boxes_of)
+        for stored, values in self._load(plan):
+            for target, source in plan[stored]:
+                target.copy_(values[source])
 
+    def verify(self, files: Collection[str]) -> None:
+        """Read all boxes in these of the ranks' files."""
+        for _ in self._load(box for name in self.index for box in self._boxes_of(name) if file_name(box.rank) in files):
+            pass
 
-class _MetadataUnpickler(pickle.Unpickler):
-    """The metadata is a pickle, which could otherwise run any code."""
+    def _boxes_of(self, name: str) -> list[StoredBox]:
+        return [StoredBox._make([*place, tuple(at), tuple(sizes)]) for *place, at, sizes in self.index[name]["boxes"]]
 
-    ALLOWED = frozenset(
-        {
-            *(
-                ("torch.distributed.checkpoint.metadata", name)
-                for name in (
-                    "ChunkStorageMetadata",
-                    "Metadata",
-                    "MetadataIndex",
-                    "TensorProperties",
-                    "TensorStorageMetadata",
-                    "_MEM_FORMAT_ENCODING",
-                )
-            ),
-            ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
-            ("torch.serialization", "_get_layout"),
-            ("torch", "Size"),
-            ("torch", "float32"),
-        }
-    )
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) not in self.ALLOWED:
-            raise pickle.UnpicklingError(f"its metadata refers to {module}.{name}")
-        return super().find_class(module, name)
-
-
-class _Writer(FileSystemWriter):
-    def storage_meta(self) -> None:
-        """Nothing: by default it would record the folder's path as a pickled object."""
-
-
-class _Saving(DefaultSavePlanner):
-    def __init__(self, boxes: Sequence[Box]) -> None:
-        super().__init__()
-        self.values = _by_index(boxes)
-
-    def lookup_object(self, index: MetadataIndex) -> Tensor:
-        return self.values[index]
-
-
-def _writer(folder: Path, rank: int, use_collectives: bool) -> _Writer:
-    # Without copying ahead, the writer stays off the GPU: the boxes are already on the host.
-    writer = _Writer(folder, per_thread_copy_ahead=0)
-    writer.set_up_storage_writer(rank == 0, rank=rank, use_collectives=use_collectives)
-    return writer
-
-
-def _by_index(boxes: Sequence[Box]) -> dict[MetadataIndex, Tensor]:
-    return {MetadataIndex(box.name, box.offsets): box.values for box in boxes}
-
-
-def _chunk(box: Box) -> ChunkStorageMetadata:
-    return ChunkStorageMetadata(torch.Size(box.offsets), box.values.shape)
-
-
-def _write_item(box: Box) -> WriteItem:
-    data = TensorWriteData(_chunk(box), TensorProperties(box.values.dtype), torch.Size(box.shape))
-    return WriteItem(MetadataIndex(box.name, box.offsets), WriteItemType.SHARD, tensor_data=data)
-
-
-def copy_to_host(boxes: Sequence[Box]) -> list[Box]:
-    return [replace(box, values=box.values.to("cpu", copy=True)) for box in boxes]
+    def _load(self, boxes: Iterable[StoredBox]) -> Iterator[tuple[StoredBox, Tensor]]:
+        """In the order of the files. The values last until the next are read."""
+        ordered = sorted(boxes)
+        buffer = np.empty(max((box.length for box in ordered), default=0), np.uint8)
+        for rank, in_file in groupby(ordered, lambda box: box.rank):
+            path = self.folder / file_name(rank)
+            with CHECKPOINT.reading(path), path.open("rb") as file:
+                CHECKPOINT.check_size(path, os.fstat(file.fileno()).st_size, self.file_sizes[path.name])
+                for box in in_file:
+                    file.seek(box.start)
+                    archive = buffer[: file.readinto(buffer[: box.length].data)]
+                    if checksum(archive.data) != box.checksum:
+                        raise CHECKPOINT.damaged(path, "fails its checksum")
+                    values = archive[box.values_at :][: 4 * math.prod(box.sizes)]
+                    yield box, torch.from_numpy(values).view(torch.float32).view(box.sizes)

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,12 +10,12 @@ import torch
 from torch import Tensor
 
 from megatron_ernie.checkpoint import transformers_config
-from megatron_ernie.checkpoint.manifest import TOKENIZER, TOKENIZERS, is_whole
+from megatron_ernie.checkpoint.manifest import TOKENIZER, TOKENIZERS, is_checkpoint
 from megatron_ernie.checkpoint.names import parts_of, tensor_shapes
-from megatron_ernie.checkpoint.shards import Entry, write_shards
+from megatron_ernie.checkpoint.shards import MODEL, Entry, header_checksum, write_shards
 from megatron_ernie.checkpoint.stored import DESCRIPTION, Description, StoredModel
 from megatron_ernie.errors import UserError
-from megatron_ernie.files import sync, write_json
+from megatron_ernie.files import publishing, write_json, writing
 from megatron_ernie.model.settings import ModelSettings
 from megatron_ernie.parallel.sharding import Box
 from megatron_ernie.tokenizers import bpe_export
@@ -32,14 +31,16 @@ def export_ernie(model: StoredModel, out: Path, report: Report = lambda *_: None
     with _new_folder(out) as folder:
         _write_weights(model, model.settings, folder, report)
         model.tokenizers.save(folder / TOKENIZERS)
+        shards = sorted(folder.glob("*.safetensors"))
         about = Description(
             model=model.settings,
             vocab_size=model.vocab_size,
             max_length=model.max_length,
             vision_level=model.vision_level,
             expert_use=model.expert_use,
+            shards={file.name: header_checksum(file) for file in shards},
         )
-        write_json(folder / DESCRIPTION, about.model_dump(mode="json"))
+        MODEL.write(folder / DESCRIPTION, about, covers=set(folder.rglob("*")) - set(shards))
     return _training_state(model)
 
 
@@ -54,13 +55,14 @@ def export_huggingface(model: StoredModel, out: Path, report: Report = lambda *_
         left_out.append(f"MTP depths after the first ({depth - 1} of {depth}): transformers takes only one")
     with _new_folder(out) as folder:
         _write_weights(model, settings, folder, report)
-        if isinstance(tokenizer, BpeTokenizer):
+        if isinstance(tokenizer, HuggingFaceTokenizer):
+            tokenizer.save_for_transformers(folder)
+            if tokenizer.adds_start_itself:
+                left_out.append("the start token that this model expects before a prompt: put bos_token there yourself")
+        else:
+            assert isinstance(tokenizer, BpeTokenizer)
             left_out += bpe_export.save_for_transformers(tokenizer, folder)
             tokenizer.save(folder / TOKENIZER)
-        else:
-            tokenizer.save(folder)
-            if isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.adds_start_itself:
-                left_out.append("the start token that this model expects before a prompt: put bos_token there yourself")
         config = transformers_config.ernie_config(settings, model.vocab_size) | {
             "max_position_embeddings": model.max_length,
             "dtype": str(model.weights.dtype("embedding")).removeprefix("torch."),
@@ -84,19 +86,10 @@ def check_free(out: Path) -> None:
 @contextmanager
 def _new_folder(out: Path) -> Iterator[Path]:
     """A folder to fill, which becomes `out` only once it is whole and on the disk."""
-    try:
+    with writing(out, "Make room there, or name another folder."):
         check_free(out)
-        target = out.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{target.name}.draft-", dir=target.parent) as scratch:
-            folder = Path(scratch, "model")  # The scratch folder itself is closed to other users.
-            folder.mkdir()
+        with publishing(out.resolve(), replace=False) as folder:
             yield folder
-            sync(*folder.rglob("*"), folder)
-            folder.rename(target)  # This fails if anything has been put there since.
-        sync(target.parent)
-    except OSError as error:
-        raise UserError(f"{out} could not be written: {error.strerror}. Name another folder.") from error
 
 
 def _write_weights(model: StoredModel, settings: ModelSettings, folder: Path, report: Report) -> None:
@@ -129,4 +122,4 @@ def _write_weights(model: StoredModel, settings: ModelSettings, folder: Path, re
 
 
 def _training_state(model: StoredModel) -> list[str]:
-    return ["the optimizer's state and the position in the data"] * is_whole(model.folder)
+    return ["the optimizer's state and the position in the data"] * is_checkpoint(model.folder)

@@ -1,16 +1,17 @@
-"""A checkpoint's manifest. It is written last, so a folder without one is no checkpoint."""
+"""A checkpoint's manifest, and finding the checkpoints of a run."""
 
-import json
+import re
 from pathlib import Path
 from typing import Self
 
 from pydantic import BaseModel
 
-from megatron_ernie.errors import UserError
-from megatron_ernie.files import write_atomically
+from megatron_ernie.formats import Format
 from megatron_ernie.model.settings import ModelSettings
 
-VERSION = 1
+CHECKPOINT = Format(
+    "checkpoint", version=1, remedy="Restore it from a copy, or name an earlier one. Its run goes back by itself."
+)
 FILE_NAME = "checkpoint.json"
 TOKENIZERS = Path("tokenizers")
 """Where a checkpoint, like a run folder, keeps its tokenizers."""
@@ -36,7 +37,6 @@ class Position(BaseModel, frozen=True):
 
 
 class Manifest(BaseModel, frozen=True):
-    version: int = VERSION
     position: Position
     model: ModelSettings
     vocab_size: int
@@ -54,17 +54,7 @@ class Manifest(BaseModel, frozen=True):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        path = folder / FILE_NAME
-        try:
-            stored = json.loads(path.read_bytes())
-            if stored["version"] > VERSION:
-                raise UserError(f"{folder} was written by a newer megatron-ernie. Upgrade to open it.")
-            return cls.model_validate(stored)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{path} is damaged. Move its folder away to go on from the checkpoint before.") from error
-
-    def write(self, folder: Path) -> None:
-        write_atomically(folder / FILE_NAME, self.model_dump_json(indent=2))
+        return CHECKPOINT.read(folder / FILE_NAME).parse(cls)
 
 
 def folder_for_step(root: Path, step: int) -> Path:
@@ -76,14 +66,22 @@ def step_of(folder: Path) -> int:
 
 
 def step_folders(root: Path) -> list[Path]:
-    """The folders of checkpoints under `root`, whole or not, oldest first."""
-    folders = [path for path in root.glob("step-*") if path.name.removeprefix("step-").isdecimal()]
-    return sorted(folders, key=step_of)
-
-
-def is_whole(folder: Path) -> bool:
-    return (folder / FILE_NAME).is_file()
+    """The checkpoints under `root`, oldest first. Only a whole one gets such a name, but it may be damaged since."""
+    with CHECKPOINT.reading(root):
+        names = [path.name for path in root.iterdir()] if root.is_dir() else []
+    return sorted((root / name for name in names if re.fullmatch(r"step-\d+", name)), key=step_of)
 
 
 def newest_checkpoint(root: Path) -> Path | None:
-    return next(filter(is_whole, reversed(step_folders(root))), None)
+    return next(reversed(step_folders(root)), None)
+
+
+def is_checkpoint(folder: Path) -> bool:
+    """Be it intact or not."""
+    with CHECKPOINT.reading(folder):
+        return (folder / FILE_NAME).exists() or any(folder.glob("*.distcp"))
+
+
+def checkpoint_in(folder: Path) -> Path | None:
+    """The folder itself or, if it is a run, its newest."""
+    return folder if is_checkpoint(folder) else newest_checkpoint(folder / "checkpoints")

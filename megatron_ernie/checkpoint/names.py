@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from megatron_ernie.checkpoint.overlap import region
 from megatron_ernie.model.backbone import Backbone
 from megatron_ernie.model.settings import ModelSettings
 from megatron_ernie.parallel.mesh import Mesh
@@ -70,8 +71,7 @@ class Part:
     sizes: Index
 
     def of(self, whole: Tensor) -> Tensor:
-        box = tuple(slice(start, start + size) for start, size in zip(self.offsets, self.sizes, strict=True))
-        return whole[box].reshape(self.shape)
+        return whole[region(self.offsets, self.sizes)].reshape(self.shape)
 
 
 def parts_of(name: str, shape: Index, table: dict[str, list[str]] = ON_DISK) -> list[Part]:

@@ -1,4 +1,7 @@
-"""Safetensors files with their index, as Hugging Face lays them out, read and written one tensor at a time."""
+"""Safetensors files with their index, as Hugging Face lays them out, read and written one tensor at a time.
+
+We put each tensor's checksum into its file's header. Other readers ignore it, and other writers drop it.
+"""
 
 import functools
 import json
@@ -15,12 +18,16 @@ from torch import Tensor
 
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import read_json, write_json
+from megatron_ernie.formats import Format, checksum
 from megatron_ernie.parallel.sharding import Index
 
+MODEL = Format("model", version=1, remedy="Copy, fetch, export or import it again.")
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SHARD_BYTES = 4 << 30
 _DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_CHECKSUM = "xxh3:"
+_LARGEST_HEADER = 100_000_000
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl", ".pdparams")
 
 
@@ -40,16 +47,22 @@ class Shards:
         self.folder = folder
         self.entries: dict[str, Entry] = {}
         self._files: dict[str, Path] = {}
+        self._metadata: dict[str, str] = {}
         # The default backend maps a whole file as private memory, which fails if it is larger than the machine's.
         self._open = functools.lru_cache(4)(functools.partial(safe_open, framework="pt", backend="pread"))
         for file in _shard_files(folder):
             with _reading(file):
+                self._metadata |= self._open(file).metadata() or {}
                 for name in self._open(file).offset_keys():
                     self._add(name, self._open(file).get_slice(name), file)
 
     def read(self, name: str) -> Tensor:
-        with _reading(self._files[name]):
-            return self._open(self._files[name]).get_tensor(name)
+        file = self._files[name]
+        with _reading(file):
+            tensor = self._open(file).get_tensor(name)
+        if (expected := self._metadata.get(_CHECKSUM + name)) and checksum(_bytes_of(tensor)) != expected:
+            raise MODEL.damaged(file, f"fails its checksum in the tensor {name}")
+        return tensor
 
     def _add(self, name: str, header: Any, file: Path) -> None:
         if name in self.entries:
@@ -88,9 +101,21 @@ def _shard_files(folder: Path) -> list[Path]:
 @contextmanager
 def _reading(file: Path) -> Iterator[None]:
     try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"{file} cannot be read ({error}). Fetch or copy it again.") from error
+        with MODEL.reading(file):
+            yield
+    except SafetensorError as error:
+        raise MODEL.damaged(file, f"cannot be read ({error})") from error
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def header_checksum(file: Path) -> str:
+    """It stands for the whole file, since the header holds those of the tensors."""
+    with MODEL.reading(file), file.open("rb") as opened:
+        length = opened.read(8)
+        return checksum(length, opened.read(min(int.from_bytes(length, "little"), _LARGEST_HEADER)))
 
 
 def write_shards(folder: Path, entries: Mapping[str, Entry], tensors: Iterator[Tensor]) -> None:
@@ -108,9 +133,14 @@ def write_shards(folder: Path, entries: Mapping[str, Entry], tensors: Iterator[T
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": where})
     for file, shard in zip(files, shards, strict=True):
         with (folder / file).open("wb") as out:
-            out.write(_header(shard))
-            for _ in shard:
-                out.write(next(tensors).contiguous().view(torch.uint8).numpy().data)
+            checksums = dict.fromkeys(shard, checksum())
+            out.seek(len(_header(shard, checksums)))
+            for name in shard:
+                content = _bytes_of(next(tensors))
+                checksums[name] = checksum(content)
+                out.write(content)
+            out.seek(0)
+            out.write(_header(shard, checksums))
 
 
 def _fill_shards(entries: Mapping[str, Entry]) -> list[dict[str, Entry]]:
@@ -125,9 +155,9 @@ def _fill_shards(entries: Mapping[str, Entry]) -> list[dict[str, Entry]]:
     return shards
 
 
-def _header(entries: Mapping[str, Entry]) -> bytes:
+def _header(entries: Mapping[str, Entry], checksums: Mapping[str, str]) -> bytes:
     codes = {dtype: code for code, dtype in _DTYPES.items()}
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"} | {_CHECKSUM + key: checksums[key] for key in entries}}
     start = 0
     for name, entry in entries.items():
         header[name] = {"dtype": codes[entry.dtype], "shape": entry.shape, "data_offsets": [start, start + entry.bytes]}

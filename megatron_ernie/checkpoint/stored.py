@@ -5,33 +5,33 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from megatron_ernie.checkpoint import huggingface, transformers_config
-from megatron_ernie.checkpoint.manifest import TOKENIZER, TOKENIZERS, Manifest, is_whole, newest_checkpoint
+from megatron_ernie.checkpoint.boxes import StoredTensors
+from megatron_ernie.checkpoint.manifest import CHECKPOINT, FILE_NAME, TOKENIZERS, Manifest, checkpoint_in
 from megatron_ernie.checkpoint.names import tensor_shapes
-from megatron_ernie.checkpoint.shards import Shards
+from megatron_ernie.checkpoint.shards import MODEL, Shards, header_checksum
 from megatron_ernie.checkpoint.weights import CheckpointWeights, ShardedWeights, Weights
 from megatron_ernie.errors import UserError
-from megatron_ernie.files import read_json
 from megatron_ernie.model.settings import ModelSettings
 from megatron_ernie.parallel.sharding import Box, Index
 from megatron_ernie.tokenizers.bundle import Tokenizers, open_tokenizers
 from megatron_ernie.tokenizers.text import TextTokenizer
 
-VERSION = 1
 DESCRIPTION = "ernie.json"
 
 
 class Description(BaseModel, frozen=True, extra="forbid"):
     """What an export says of itself."""
 
-    version: int = VERSION
     model: ModelSettings
     vocab_size: PositiveInt
     max_length: PositiveInt
     vision_level: NonNegativeInt = 0
     expert_use: list[list[float]] = []
+    shards: dict[str, str]
+    """The checksum of each one's header. Its tensors are verified as they are read."""
 
 
 @dataclass(frozen=True)
@@ -87,47 +87,46 @@ class StoredModel:
 def open_model(path: str | Path) -> StoredModel:
     """Open a run folder at its newest checkpoint, a checkpoint, an export, an import or a Hugging Face folder."""
     folder = Path(path).expanduser().absolute()
-    if (folder / DESCRIPTION).is_file():
-        return _open_export(folder)
-    if checkpoint := folder if is_whole(folder) else newest_checkpoint(folder / "checkpoints"):
+    with MODEL.reading(folder):
+        if (folder / DESCRIPTION).is_file():
+            return _open_export(folder)
+    if checkpoint := checkpoint_in(folder):
         return _open_checkpoint(checkpoint)
     if (folder / transformers_config.FILE_NAME).is_file():
         return _open_huggingface(folder)
     if (folder / "run.json").is_file():
         raise UserError(f"the run {path} has no checkpoint yet. Let it train up to checkpoint.every steps.")
+    if (folder / TOKENIZERS).is_dir() and any(folder.glob("*.safetensors")):
+        raise MODEL.damaged(folder / DESCRIPTION, "is missing")
     problem = "is not a run folder, a checkpoint, an export or an import" if folder.exists() else "does not exist"
     raise UserError(f"the model {path} {problem}. For a Hugging Face model, first run: ernie import {path} OUT")
 
 
 def _open_checkpoint(folder: Path) -> StoredModel:
-    manifest, weights = Manifest.read(folder), CheckpointWeights(folder)
-    history = round(manifest.position.vision_level), manifest.expert_use
-    return StoredModel(
-        folder, manifest.model, manifest.vocab_size, _tokenizers(folder), manifest.max_length, weights, *history
-    )
+    record = CHECKPOINT.read(folder / FILE_NAME)
+    record.verify()
+    about, weights = record.parse(Manifest), CheckpointWeights(StoredTensors(folder))
+    return _assemble(folder, about, weights, round(about.position.vision_level))
 
 
 def _open_export(folder: Path) -> StoredModel:
-    stored = read_json(folder / DESCRIPTION)
-    if isinstance(stored.get("version"), int) and stored["version"] > VERSION:
-        raise UserError(f"{folder} was written by a newer megatron-ernie. Upgrade to open it.")
-    try:
-        about = Description.model_validate(stored)
-    except ValidationError as error:
-        key = ".".join(map(str, error.errors()[0]["loc"]))
-        raise UserError(f"{folder / DESCRIPTION} is damaged at {key}. Export or import the model again.") from error
-    weights = ShardedWeights(Shards(folder), about.model, about.vocab_size)
-    history = about.vision_level, about.expert_use
-    return StoredModel(folder, about.model, about.vocab_size, _tokenizers(folder), about.max_length, weights, *history)
+    record = MODEL.read(folder / DESCRIPTION)
+    record.verify()
+    about = record.parse(Description)
+    for name, expected in about.shards.items():
+        if header_checksum(file := folder / Path(name).name) != expected:
+            raise MODEL.damaged(file, "fails its checksum")
+    return _assemble(folder, about, ShardedWeights(Shards(folder), about.model, about.vocab_size), about.vision_level)
+
+
+def _assemble(folder: Path, about: Manifest | Description, weights: Weights, vision_level: int) -> StoredModel:
+    tokenizers = open_tokenizers(folder / TOKENIZERS)
+    return StoredModel(
+        folder, about.model, about.vocab_size, tokenizers, about.max_length, weights, vision_level, about.expert_use
+    )
 
 
 def _open_huggingface(folder: Path) -> StoredModel:
     found, weights = huggingface.open_weights(folder)
     tokenizers = Tokenizers(huggingface.open_tokenizer(folder))
     return StoredModel(folder, found.settings, found.vocab_size, tokenizers, found.max_length, weights)
-
-
-def _tokenizers(folder: Path) -> Tokenizers:
-    if not (folder / TOKENIZER).is_dir():
-        raise UserError(f"the model {folder} lacks its tokenizer, {TOKENIZER}. Copy the whole folder again.")
-    return open_tokenizers(folder / TOKENIZERS)

@@ -4,14 +4,14 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from megatron_ernie.checkpoint.boxes import read_boxes
-from megatron_ernie.checkpoint.names import ON_DISK, Part, parts_of, tensor_shapes
+from megatron_ernie.checkpoint.boxes import StoredTensors
+from megatron_ernie.checkpoint.names import ON_DISK, parts_of, tensor_shapes
+from megatron_ernie.checkpoint.overlap import plan_copies
 from megatron_ernie.checkpoint.shards import Shards
 from megatron_ernie.errors import UserError
 from megatron_ernie.model.settings import ModelSettings
@@ -30,13 +30,13 @@ class Weights(Protocol):
 class CheckpointWeights:
     """The master weights in a run's checkpoint."""
 
-    folder: Path
+    tensors: StoredTensors
 
     def dtype(self, name: str) -> torch.dtype:
         return torch.float32
 
     def read(self, boxes: Sequence[Box]) -> None:
-        read_boxes(self.folder, [replace(box, name=f"model.{box.name}") for box in boxes])
+        self.tensors.read([replace(box, name=f"model.{box.name}") for box in boxes])
 
 
 class ShardedWeights:
@@ -65,11 +65,10 @@ class ShardedWeights:
         return functools.reduce(torch.promote_types, (self.shards.entries[p.name].dtype for p in self.parts[name]))
 
     def read(self, boxes: Sequence[Box]) -> None:
-        for box in boxes:
-            for part in self.parts[box.name]:
-                if overlap := _overlap(box, part):
-                    in_box, in_part = overlap
-                    box.values.detach()[in_box].copy_(self._read(part.name).view(part.sizes)[in_part])
+        for part, copies in plan_copies(boxes, self.parts.__getitem__).items():
+            values = self._read(part.name).view(part.sizes)
+            for target, source in copies:
+                target.copy_(values[source])
 
     def _read(self, name: str) -> Tensor:
         tensor = self.shards.read(name)
@@ -88,19 +87,6 @@ class ShardedWeights:
             if found[name].shape != shape:
                 shapes = f"{list(found[name].shape)}, not {list(shape)}"
                 raise UserError(f"the tensor {name} in {folder} has the shape {shapes}. {_REMEDY}")
-
-
-def _overlap(box: Box, part: Part) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
-    """Where their common elements lie in each."""
-    in_box, in_part = [], []
-    dimensions = zip(box.offsets, box.values.shape, part.offsets, part.sizes, strict=True)
-    for box_at, box_size, part_at, part_size in dimensions:
-        start, stop = max(box_at, part_at), min(box_at + box_size, part_at + part_size)
-        if start >= stop:
-            return None
-        in_box.append(slice(start - box_at, stop - box_at))
-        in_part.append(slice(start - part_at, stop - part_at))
-    return tuple(in_box), tuple(in_part)
 
 
 def _some(names: Sequence[str]) -> str:

@@ -4,14 +4,19 @@ import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 import numpy as np
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field
 
 from megatron_ernie._native import BpeEncoder
 from megatron_ernie.errors import UserError
+from megatron_ernie.formats import Format
 
+TEXT_TOKENIZER = Format(
+    "text tokenizer", version=1, remedy="Restore it from a copy, such as the one in each of a run's checkpoints."
+)
+"""The version also stands for the rules that split text into pieces."""
 FILE_NAME = "bpe.json"
 BYTES = 256
 FIRST_MERGE = BYTES + 2
@@ -21,11 +26,9 @@ _Id = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class _Stored(BaseModel):
-    """The saved file. The version also stands for the rules that split text into pieces."""
-
-    version: Literal[1]
     dropout: float = Field(ge=0, lt=1)
-    merges: list[tuple[_Id, _Id]]
+    merges: list[Annotated[tuple[_Id, _Id], BeforeValidator(lambda merge: str(merge).split())]]
+    """Each as "left right", which takes one line."""
 
 
 def utf16(text: str) -> bytes:
@@ -58,7 +61,7 @@ class BpeTokenizer:
         self.merges = list(merges)
         self.dropout = float(dropout)
         self.vocab_size = FIRST_MERGE + len(merges)
-        self.fingerprint = hashlib.sha256(self._serialize()).hexdigest()
+        self.fingerprint = hashlib.sha256(json.dumps([self.dropout, self.merges]).encode()).hexdigest()
         self._encoder = BpeEncoder(self.merges)
         self.tokens = [bytes([byte]) for byte in range(BYTES)] + [b"", b""]
         for left, right in merges:
@@ -70,20 +73,16 @@ class BpeTokenizer:
     @classmethod
     def load(cls, file: Path, dropout: float | None = None) -> Self:
         """Read what `save` wrote. A `dropout` replaces the stored one."""
-        remedy = "Restore it from a copy, or upgrade if a newer megatron-ernie wrote it."
+        stored = TEXT_TOKENIZER.read(file).parse(_Stored)
         try:
-            stored = _Stored.model_validate_json(file.read_bytes())
             return cls(stored.merges, stored.dropout if dropout is None else dropout)
-        except ValidationError as error:
-            first = error.errors()[0]
-            reason = ": ".join([*map(str, first["loc"][:1]), first["msg"]])
-            raise UserError(f"Cannot read the tokenizer {file} ({reason}). {remedy}") from error
-        except (OSError, ValueError) as error:
-            raise UserError(f"Cannot read the tokenizer {file} ({error}). {remedy}") from error
+        except ValueError as error:
+            raise TEXT_TOKENIZER.damaged(file, f"is wrong at merges ({error})") from error
 
     def save(self, folder: str | Path) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
-        Path(folder, FILE_NAME).write_bytes(self._serialize())
+        merges = [f"{left} {right}" for left, right in self.merges]
+        TEXT_TOKENIZER.write(Path(folder, FILE_NAME), {"dropout": self.dropout, "merges": merges})
 
     def encode(self, texts: Sequence[str], seeds: Sequence[int] | None = None) -> tuple[np.ndarray, np.ndarray]:
         encoded = [utf16(text) for text in texts]
@@ -102,6 +101,3 @@ class BpeTokenizer:
                 data[-1:] = utf16("\N{REPLACEMENT CHARACTER}")
             data += self.tokens[token]
         return data.decode("utf-16-be", "replace")
-
-    def _serialize(self) -> bytes:
-        return json.dumps({"version": 1, "dropout": self.dropout, "merges": self.merges}).encode()

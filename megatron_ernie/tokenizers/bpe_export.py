@@ -43,7 +43,7 @@ def save_for_transformers(tokenizer: BpeTokenizer, folder: Path) -> list[str]:
     definition = as_tokenizers(tokenizer).to_str()
     # Without this key, text that spells the start or the end token would yield it.
     config = {"split_special_tokens": True, "clean_up_tokenization_spaces": False}
-    HuggingFaceTokenizer(definition, tokenizer.start_id, tokenizer.end_id, config=config).save(folder)
+    HuggingFaceTokenizer(definition, tokenizer.start_id, tokenizer.end_id, config=config).save_for_transformers(folder)
     return [
         "BPE dropout, and the decoding of bare bytes. tokenizer.json gives our ids, but decodes a character outside "
         "the vocabulary as U+FFFD. The whole tokenizer is in tokenizers/text"

@@ -152,7 +152,7 @@ def _own_template(tokenizer: HuggingFaceTokenizer) -> ChatTemplate | None:
         match each:
             case (str() as text) | {"name": "default", "template": str() as text}:
                 return ChatTemplate(tokenizer, text)
-    raise UserError("none of the model's chat templates is named default. Name one so in its tokenizer_config.json.")
+    raise UserError("none of the model's chat templates is named default. Name one so, and import it again.")
 
 
 def _messages(turns: Iterable[tuple[str, str]]) -> tuple[Messages, Any]:
@@ -196,5 +196,5 @@ def _refusal(messages: Messages, cause: str) -> UserError:
     first = next((each for each in messages if each["role"] != "system"), messages[0])["content"]
     return UserError(
         f"the model's chat template fails on the conversation that begins {first[:60]!r}: {cause[:200]}. "
-        "Mend the conversation, or the template in the model's tokenizer_config.json."
+        "Mend the conversation, or mend the template in the Hugging Face folder and import that again."
     )

@@ -1,5 +1,6 @@
 """Hugging Face tokenizers, run by `tokenizers` from their JSON files alone. No code of theirs is executed."""
 
+import errno
 import hashlib
 import itertools
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,8 @@ from megatron_ernie.files import read_json, write_json
 from megatron_ernie.tokenizers import bpe
 
 DEFINITION = "tokenizer.json"
+RECORD = "ernie-tokenizer.json"
+"""Beside one that we saved."""
 # In order of authority on the start and end tokens.
 _CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 _GENERATION = "generation_config.json"
@@ -84,6 +87,12 @@ class HuggingFaceTokenizer:
         )
 
     def save(self, folder: str | Path) -> None:
+        self.save_for_transformers(folder)
+        files = [Path(folder, name) for name in (DEFINITION, _CONFIGS[0], _GENERATION)]
+        bpe.TEXT_TOKENIZER.write(Path(folder, RECORD), {}, covers=files)
+
+    def save_for_transformers(self, folder: str | Path) -> None:
+        """Without checksums, since users edit these files."""
         spell = self.literal.id_to_token
         # This class takes tokenizer.json as it is. A model's own class would rebuild it by that model's rules.
         config = {"tokenizer_class": "PreTrainedTokenizerFast", **self.config}
@@ -157,6 +166,8 @@ def _literal(text: str) -> str:
 def _locate(name_or_path: str) -> Path:
     """The tokenizer.json on this machine, with its configs beside it."""
     path = Path(name_or_path).expanduser()
+    if (record := (path.parent if path.is_file() else path) / RECORD).is_file():
+        bpe.TEXT_TOKENIZER.read(record).verify()
     if path.is_file():
         return path
     file = (path if path.is_dir() else download("tokenizer", name_or_path, FILES)) / DEFINITION
@@ -174,6 +185,8 @@ def download(kind: str, name: str, files: Sequence[str]) -> Path:
     except errors.HFValidationError as error:
         raise UserError(f"The {kind} {name} does not exist. Check the path.") from error
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise UserError(f"The hub's cache has no room for {name}. Set HF_HOME to a larger disk.") from error
         raise UserError(
             f"The {kind} {name} is not a file or folder, and could not be fetched from the Hugging Face hub "
             f"({type(error).__name__}). Check the name, the network and, for a gated model, HF_TOKEN."

@@ -7,15 +7,13 @@ from typing import ClassVar, Generic, Self, TypeVar
 
 import safetensors.torch
 import torch
-from pydantic import ValidationError
 from safetensors import SafetensorError
 from torch import nn
 
 from megatron_ernie.errors import UserError
-from megatron_ernie.files import read_json, write_json
+from megatron_ernie.formats import Format
 from megatron_ernie.settings import Settings
 
-VERSION = 1
 WEIGHTS = "weights.safetensors"
 
 S = TypeVar("S", bound=Settings)
@@ -49,7 +47,13 @@ class Network(nn.Module, Generic[S]):
         folder.mkdir(parents=True, exist_ok=True)
         tensors = {name: tensor.cpu().contiguous() for name, tensor in self.state_dict().items()}
         (folder / WEIGHTS).write_bytes(safetensors.torch.save(tensors))
-        write_json(folder / f"{self.kind}.json", {"version": VERSION, **self.settings.model_dump(mode="json")})
+        self._format().write(folder / f"{self.kind}.json", self.settings, covers=[folder / WEIGHTS])
+
+    @classmethod
+    def _format(cls) -> Format:
+        return Format(
+            cls.kind.replace("-", " "), version=1, remedy="Restore its folder from a copy, or train it again."
+        )
 
     @classmethod
     def is_in(cls, folder: Path) -> bool:
@@ -58,20 +62,17 @@ class Network(nn.Module, Generic[S]):
     @classmethod
     def load(cls, folder: Path, device: torch.device | str = "cpu") -> Self:
         """From its own folder, or from a run that holds one. It is frozen, and ready to use."""
-        name, inside = cls.kind.replace("-", " "), folder / cls.in_run
+        stored, inside = cls._format(), folder / cls.in_run
         folder = inside if cls.is_in(inside) else folder
         if not cls.is_in(folder):
             raise UserError(
-                f"{folder} holds no {name}: it has no {cls.kind}.json. "
+                f"{folder} holds no {stored.name}: it has no {cls.kind}.json. "
                 f"Name the folder of a trained one, such as RUN/{cls.in_run}."
             )
-        stored = read_json(folder / f"{cls.kind}.json")
-        if stored.pop("version", None) != VERSION:
-            raise UserError(f"the {name} in {folder} was written by a newer megatron-ernie. Upgrade to open it.")
+        record = stored.read(folder / f"{cls.kind}.json")
+        network = cls(record.parse(cls.settings_class))  # type: ignore[arg-type]
         try:
-            network = cls(cls.settings_class.model_validate(stored))  # type: ignore[arg-type]
-            network.load_state_dict(safetensors.torch.load_file(folder / WEIGHTS))
-        except (ValidationError, SafetensorError, OSError, RuntimeError) as error:
-            cause = " ".join(str(error).split())[:200]
-            raise UserError(f"the {name} in {folder} is damaged ({cause}). Copy the whole folder again.") from error
+            network.load_state_dict(safetensors.torch.load(record.read_bytes(WEIGHTS)))
+        except (SafetensorError, RuntimeError) as error:
+            raise stored.damaged(folder / WEIGHTS, "does not fit the settings beside it") from error
         return network.requires_grad_(False).eval().to(device)

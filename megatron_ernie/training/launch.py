@@ -18,6 +18,7 @@ from megatron_ernie.tokenizers.bundle import Tokenizers
 from megatron_ernie.tokenizers.service.connection import connect
 from megatron_ernie.training import origin
 from megatron_ernie.training.elastic import check_elastic
+from megatron_ernie.training.fallback import reading_checkpoint
 from megatron_ernie.training.fitting.job import Job
 from megatron_ernie.training.folder import RunFolder
 from megatron_ernie.training.memory import check_memory
@@ -39,7 +40,7 @@ class Launch:
         self.world, self.display, self.folder, self.recipe = world, display, RunFolder(config.run.dir), Recipe(config)
         settings = {key: value for key, value in config.flat().items() if key not in PER_NODE}
         world.agree(settings, "Start all nodes with the same config and overrides.")
-        with world.together():
+        with reading_checkpoint(world, self.folder):
             self.source = self._find_source(config)
             self.config = origin.adopt_architecture(config, self.source)
             self._plan_steps()
@@ -51,7 +52,7 @@ class Launch:
         mesh = Mesh(self.layout, self.world, self.device, self.config.model.kv_heads)
         trainer = Trainer(self.config, self.vocab_size, mesh, self.precision)
         self._describe(mesh)
-        with self.world.together():
+        with reading_checkpoint(self.world, self.folder):
             origin.fill_trainer(trainer, self.checkpoint, self.source)
         trainer.balance.running = dict(self.start.running_losses)
         trainer.skipped += self.start.skipped_updates

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from megatron_ernie.checkpoint.boxes import read_boxes
-from megatron_ernie.checkpoint.manifest import Manifest, Position, is_whole, newest_checkpoint
+from megatron_ernie.checkpoint.boxes import StoredTensors
+from megatron_ernie.checkpoint.manifest import Manifest, Position, checkpoint_in, newest_checkpoint
 from megatron_ernie.checkpoint.stored import StoredModel, open_model
 from megatron_ernie.errors import UserError
 from megatron_ernie.tokenizers.bundle import Tokenizers
@@ -27,7 +27,7 @@ def find_checkpoint(config: Sections, folder: RunFolder) -> Path | None:
     checkpoint, forked = newest_checkpoint(folder.checkpoints), config.run.resume_from
     if checkpoint or forked is None:
         return checkpoint
-    checkpoint = forked if is_whole(forked) else newest_checkpoint(RunFolder(forked).checkpoints)
+    checkpoint = checkpoint_in(forked)
     if checkpoint is None:
         raise UserError(f"run.resume_from={forked} is neither a whole checkpoint nor a run folder that has one.")
     return checkpoint
@@ -90,7 +90,7 @@ def fill_trainer(trainer: Trainer, checkpoint: Path | None, source: StoredModel 
     if checkpoint:
         # A weight that was frozen has no moments, and starts with none.
         manifest = Manifest.read(checkpoint)
-        read_boxes(checkpoint, trainer.state(True, lambda name: first_match(name, manifest.frozen) is None))
+        StoredTensors(checkpoint).read(trainer.state(True, lambda name: first_match(name, manifest.frozen) is None))
     elif source:
         weights = trainer.weights(with_copies=True)
         source.read([box for box in weights if box.name in source.shapes])

@@ -16,6 +16,7 @@ from megatron_ernie.parallel.device import peak_flops
 from megatron_ernie.sequence.batch import Tally
 from megatron_ernie.stopping import StopRequest, catch_stop_signals
 from megatron_ernie.training.command import training_command
+from megatron_ernie.training.fallback import falling_back, verify_newest
 from megatron_ernie.training.feed import Order, Unfed, feed
 from megatron_ernie.training.launch import Launch
 from megatron_ernie.training.memory import explain_shortage
@@ -38,11 +39,13 @@ def train(config: Config) -> None:
         run_to_end(partial(Launch, config, world, display), Run)
 
 
+@falling_back
 def run_to_end(open_launch: Callable[[ExitStack], L], open_run: Callable[[L, ExitStack], "Run"]) -> None:
     with ExitStack() as resources:
         launch = open_launch(resources)
         config, world, display = launch.config, launch.world, launch.display
         if not launch.steps:
+            verify_newest(world, launch.folder)
             display.say(f"{config.run.dir} is at step {launch.start.step} already: there is nothing to train.")
             return
         run = None
@@ -103,10 +106,10 @@ class Run:
                     with profiler.step(step):
                         metrics = self._pass_over() if self.config.train.skips(step) else self._step(step, batches)
                     self._record(metrics)
-                    if self.trainer.mesh.any(stop.reason):
+                    if self.trainer.mesh.any(stop.reason or self.saver.has_failed):
                         break
                     # Saving the same weights again and again would push out those from before a divergence.
-                    if step % self.config.checkpoint.every == 0 and self.learned_step > self.saved_step:
+                    if self.config.checkpoint.is_due(step) and self.learned_step > self.saved_step:
                         self._save()
             except Unfed:
                 self._save()

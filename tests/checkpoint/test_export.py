@@ -18,6 +18,7 @@ from tests.checkpoint.support import (
     MTP,
     TOKENS,
     assert_same_bits,
+    edit_json,
     files_tensors,
     logits_of,
     open_in_transformers,
@@ -25,6 +26,7 @@ from tests.checkpoint.support import (
     save_tokenizer,
     transformers,
 )
+from tests.support.damage import flip, room_for
 from tests.tokenizers.texts import CHINESE
 
 
@@ -111,6 +113,24 @@ def test_a_disk_too_small_is_refused_before_writing(run, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     with pytest.raises(UserError, match="GB are free"):
         export_ernie(open_model(run), tmp_path / "out")
+
+
+@pytest.mark.parametrize("write", [export_ernie, export_huggingface])
+def test_a_disk_that_fills_meanwhile_is_named_and_gets_its_room_back(run, tmp_path, write):
+    with pytest.raises(UserError, match="out could not be written: File too large"), room_for(50_000):
+        write(open_model(run), tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_export_for_transformers_may_be_edited_and_saved_over_but_its_weights_cannot_rot(run, tmp_path):
+    export_huggingface(open_model(run), tmp_path)
+    edit_json(tmp_path / "config.json", max_position_embeddings=4096)
+    assert open_model(tmp_path).max_length == 4096
+    flip(tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=r"model\.safetensors fails its checksum in the tensor model\."):
+        logits_of(open_model(tmp_path))
+    open_in_transformers(tmp_path).save_pretrained(tmp_path)
+    assert logits_of(open_model(tmp_path)).isfinite().all()
 
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's record of peak memory")

@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pytest
@@ -52,17 +51,14 @@ def test_what_is_not_a_model_is_named_with_the_remedy(tmp_path):
         open_model(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"), [({"version": 2, "new": 1}, "newer megatron-ernie"), ({"max_length": 0}, "at max_length")]
-)
-def test_a_newer_or_damaged_description_is_refused(export, changes, message):
-    file = export / "ernie.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
-    with pytest.raises(UserError, match=message):
+def test_a_missing_tokenizer_is_named(export):
+    shutil.rmtree(export / "tokenizers")
+    with pytest.raises(UserError, match=r"tokenizers/text/bpe\.json is missing"):
         open_model(export)
 
 
-def test_a_missing_tokenizer_is_named(export):
-    shutil.rmtree(export / "tokenizers")
-    with pytest.raises(UserError, match="lacks its tokenizer"):
+def test_the_weights_of_another_export_are_noticed(run, export, tmp_path):
+    export_ernie(open_model(run / "checkpoints" / "step-0000001"), tmp_path / "older")
+    shutil.copy(tmp_path / "older" / "model.safetensors", export)
+    with pytest.raises(UserError, match=r"model\.safetensors fails its checksum"):
         open_model(export)

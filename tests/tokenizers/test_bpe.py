@@ -1,6 +1,5 @@
 import collections
 import copy
-import json
 import subprocess
 import sys
 
@@ -10,7 +9,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from megatron_ernie._native import split_text
 from megatron_ernie.errors import UserError
-from megatron_ernie.tokenizers.bpe import BpeTokenizer
+from megatron_ernie.tokenizers.bpe import TEXT_TOKENIZER, BpeTokenizer
 from megatron_ernie.tokenizers.bpe_export import PIECE
 from megatron_ernie.tokenizers.settings import TextTokenizerSettings
 from megatron_ernie.tokenizers.text import load_text_tokenizer, train_text_tokenizer
@@ -141,7 +140,7 @@ def test_a_saved_tokenizer_takes_another_dropout_but_no_other_end_token(tokenize
 
 
 def test_a_version_1_file_keeps_its_meaning(tmp_path):
-    (tmp_path / "bpe.json").write_text('{"version": 1, "dropout": 0, "merges": [[0, 104], [0, 105], [258, 259]]}')
+    TEXT_TOKENIZER.write(tmp_path / "bpe.json", {"dropout": 0, "merges": ["0 104", "0 105", "258 259"]})
     loaded = load_text_tokenizer(tmp_path)
     assert (loaded.start_id, loaded.end_id, loaded.vocab_size) == (256, 257, 261)
     assert encode_each(loaded, ["hih北"]) == [[260, 258, 0x53, 0x17]]
@@ -150,19 +149,16 @@ def test_a_version_1_file_keeps_its_meaning(tmp_path):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"version": 2}, "version"),
         ({"dropout": 1}, "dropout"),
-        ({"merges": [[0, 2**40]]}, "merges"),
-        ({"merges": [[0, 97], [258, 259]]}, "token 259"),
-        ({"merges": [[0, 97], [258, 0]]}, "token 259"),
-        ({"merges": [[0, 97]] + [[token, token] for token in range(258, 270)]}, "token 266"),
-        (None, "Invalid JSON"),
+        ({"merges": [f"0 {2**40}"]}, "merges"),
+        ({"merges": ["0 97", "258 259"]}, "token 259"),
+        ({"merges": ["0 97", "258 0"]}, "token 259"),
+        ({"merges": ["0 97"] + [f"{token} {token}" for token in range(258, 270)]}, "token 266"),
     ],
 )
-def test_a_damaged_file_is_named_with_the_reason(tmp_path, change, reason):
-    text = json.dumps({"version": 1, "dropout": 0, "merges": []} | (change or {}))
-    (tmp_path / "bpe.json").write_text(text if change else text[:-3])
-    with pytest.raises(UserError, match=rf"bpe\.json \({reason}"):
+def test_a_wrong_file_is_named_with_the_reason(tmp_path, change, reason):
+    TEXT_TOKENIZER.write(tmp_path / "bpe.json", {"dropout": 0, "merges": []} | change)
+    with pytest.raises(UserError, match=rf"bpe\.json is wrong at .*{reason}"):
         load_text_tokenizer(tmp_path)
 
 

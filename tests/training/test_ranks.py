@@ -95,7 +95,7 @@ def fail_in_the_second_save(world, config, fault):
     ("fault", "message"),
     [
         ("kill", "exited with -9|[Cc]onnection"),
-        ("full disk", "on rank 1, the checkpoint .* No space left"),
+        ("full disk", "on rank 1, .*step-0000004 could not be written: No space left"),
         ("stuck", "still not written after checkpoint.timeout_minutes"),
     ],
 )

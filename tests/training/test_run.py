@@ -2,8 +2,6 @@
 
 import errno
 import json
-import os
-import pickle
 import shutil
 import threading
 import time
@@ -18,11 +16,8 @@ from megatron_ernie.checkpoint import saver
 from megatron_ernie.config import read_config
 from megatron_ernie.errors import UserError
 from megatron_ernie.training.settings import Config
+from tests.support.damage import contents
 from tests.support.training import assert_same_run, read_checkpoint, read_metrics
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and not path.name.endswith(".lock")}
 
 
 def checkpoints(folder):
@@ -76,7 +71,7 @@ def test_a_run_on_a_gpu_stops_resumes_and_follows_the_cpus(job, precision):
 def test_steps_after_the_last_whole_checkpoint_are_taken_again(job):
     unbroken = job.train("run.dir=unbroken")
     folder = job.train("checkpoint.every=2", "train.stop_at=4")
-    (folder / "checkpoints" / "step-0000004").rename(folder / "checkpoints" / ".draft")
+    (folder / "checkpoints" / "step-0000004").rename(folder / "checkpoints" / ".step-0000004.draft")
     with (folder / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "lo')
     assert_same_run(job.train(), unbroken)
@@ -105,7 +100,7 @@ def test_pruning_spares_an_archive_behind_a_link_and_a_damaged_checkpoint(job):
 def test_a_failed_save_leaves_the_checkpoint_before_it(job, monkeypatch):
     folder = job.train("train.stop_at=2", "checkpoint.keep=1")
     with monkeypatch.context() as patch:
-        patch.setattr(saver, "write_metadata", fill_the_disk)
+        patch.setattr(saver, "write_index", fill_the_disk)
         with pytest.raises(UserError, match="step-0000004 could not be written"):
             job.train("train.stop_at=4", "checkpoint.keep=1")
     assert_same_run(job.train("checkpoint.keep=1"), job.train("run.dir=unbroken"))
@@ -195,7 +190,7 @@ def test_a_fork_goes_on_from_its_parent_and_leaves_it_alone(job):
 def test_a_fork_that_never_saved_keeps_no_metrics_of_its_first_try(job):
     job.train("run.dir=parent", "train.stop_at=2")
     with pytest.raises(UserError, match="could not be written"), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(saver, "write_metadata", fill_the_disk)
+        patch.setattr(saver, "write_index", fill_the_disk)
         job.train("run.resume_from=parent", "train.stop_at=3")
     job.train("run.dir=parent", "train.stop_at=4")
     assert [line["step"] for line in read_metrics(job.train("run.resume_from=parent"))] == [5, 6]
@@ -207,41 +202,6 @@ def test_a_diverged_step_is_not_saved(job):
     assert all(tensor.isfinite().all() for tensor in read_checkpoint(Path("run")).values())
     with pytest.raises(UserError, match="is not finite, so step-0000001 is not saved"):
         job.train("run.dir=other", "optimizer.lr=1e40", "train.steps=1")
-
-
-def test_a_flipped_bit_in_a_checkpoint_is_noticed(job):
-    folder = job.train("train.stop_at=2")
-    file = folder / "checkpoints" / "step-0000002" / "__0_0.distcp"
-    content = bytearray(file.read_bytes())
-    content[content.index(read_checkpoint(folder)["model.embedding"].numpy().tobytes()) + 1000] ^= 1
-    file.write_bytes(content)
-    with pytest.raises(UserError, match=r"a checksum fails in __0_0\.distcp"):
-        job.train()
-
-
-class Trap:
-    def __reduce__(self):
-        return os.mkdir, ("sprung",)
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        (".metadata", pickle.dumps(Trap()), "cannot be read.*refers to posix.mkdir"),
-        (".metadata", b"", "cannot be read"),
-        ("__0_0.distcp", b"short", "cannot be read"),
-        ("checkpoint.json", b"{", "is damaged"),
-        ("checkpoint.json", b'{"version": 99}', "newer megatron-ernie"),
-    ],
-    ids=["code", "empty", "cut-short", "manifest", "newer"],
-)
-def test_a_bad_checkpoint_is_named_and_runs_no_code(job, name, content, message):
-    folder = job.train("train.stop_at=2")
-    (folder / "checkpoints" / "step-0000002" / name).write_bytes(content)
-    with pytest.raises(UserError, match=f"step-0000002.*{message}"):
-        job.train()
-    assert not Path("sprung").exists()
-    assert len(read_metrics(folder)) == 2
 
 
 def test_a_named_tokenizer_is_kept_with_the_run(job):
