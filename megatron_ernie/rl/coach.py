@@ -1,27 +1,23 @@
 """The leader's part of a run: choosing each step's responses, and measuring the model."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import fmean
 
-from pydantic import ValidationError
-
 from megatron_ernie.checkpoint.manifest import Manifest
-from megatron_ernie.errors import UserError
 from megatron_ernie.inference.prompt import Reader
 from megatron_ernie.rl.buffer import Buffer
 from megatron_ernie.rl.controller import Controller
 from megatron_ernie.rl.experience import Response
 from megatron_ernie.rl.launch import RLLaunch
 from megatron_ernie.rl.pools import Samplers, Workers
-from megatron_ernie.rl.queries import VERSION, Progress, Queries
+from megatron_ernie.rl.queries import Progress, Queries
 from megatron_ernie.rl.rollout import Group
 from megatron_ernie.rl.sampler import Blueprint
 from megatron_ernie.rl.tasks import Query
 from megatron_ernie.training.trainer import Metrics
 
 FILE_NAME = "queries.json"
-"""In a checkpoint."""
+"""In a checkpoint, whose version and checksums cover it."""
 
 
 class Coach:
@@ -31,7 +27,8 @@ class Coach:
         for tokenizer in stored.tokenizers.media().values():
             tokenizer.to(launch.device)
         goes_on = checkpoint and Manifest.read(checkpoint).stream == launch.stream_name
-        progress = _read_progress(checkpoint / FILE_NAME) if checkpoint and goes_on else Progress()
+        noted = (checkpoint / FILE_NAME).read_bytes() if checkpoint and goes_on else "{}"
+        progress = Progress.model_validate_json(noted)
         self.queries = Queries(launch.tasks.train, Reader(stored), config, progress)
         self.valid = launch.tasks.valid[: config.train.valid_sequences]
         self.queries.check([*launch.tasks.train, *self.valid])
@@ -94,13 +91,3 @@ def _measure(groups: Sequence[Group]) -> Metrics:
         "response_tokens": len(log_probs) / len(scored),
         "failures": sum(len(group.rollouts) for group in groups) - len(scored),
     }
-
-
-def _read_progress(path: Path) -> Progress:
-    try:
-        progress = Progress.model_validate_json(path.read_bytes())
-    except (OSError, ValidationError) as error:
-        raise UserError(f"{path} is damaged. Move its folder away to go on from the checkpoint before.") from error
-    if progress.version > VERSION:
-        raise UserError(f"{path} was written by a newer megatron-ernie. Upgrade to resume it.")
-    return progress

@@ -14,7 +14,6 @@ from megatron_ernie.rl.rollout import Group, Rollout
 from megatron_ernie.rl.settings import HintSettings, RLConfig
 from megatron_ernie.rl.tasks import Query
 
-VERSION = 1
 LEAST_PASS_RATE = 0.05
 """Without a floor, the hints of a query that was never solved would never end."""
 MEMORY = 0.5
@@ -24,7 +23,6 @@ MEMORY = 0.5
 class Progress(BaseModel):
     """What a checkpoint holds of the queries. Rollouts under way are not kept: they are sampled again."""
 
-    version: int = VERSION
     started: int = 0
     """How many of the run's order have been started."""
     waiting: list[int] = []

@@ -51,9 +51,7 @@ class Network(nn.Module, Generic[S]):
 
     @classmethod
     def _format(cls) -> Format:
-        return Format(
-            cls.kind.replace("-", " "), version=1, remedy="Restore its folder from a copy, or train it again."
-        )
+        return Format(cls.kind.replace("-", " "), version=1, remedy="Restore it from a copy, or train it again.")
 
     @classmethod
     def is_in(cls, folder: Path) -> bool:

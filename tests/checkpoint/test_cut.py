@@ -33,7 +33,9 @@ def within_limits(run, layers, experts, top_k):
 
 
 def weight_bytes(folder):
-    return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    """Without the headers, which name each tensor twice."""
+    files = [file.read_bytes() for file in folder.glob("*.safetensors")]
+    return sum(len(content) - 8 - int.from_bytes(content[:8], "little") for content in files)
 
 
 @pytest.mark.parametrize("cut", CUTS)
@@ -45,7 +47,8 @@ def test_an_exported_sub_model_gives_the_whole_models_logits_within_its_limits(r
     # The masked softmax sums its experts in another order.
     torch.testing.assert_close(exported.logits(TOKENS[:, :-1]), within_limits(run, *cut), rtol=0, atol=2e-6)
     parameters = sum(weight.numel() for weight in exported.backbone.parameters())
-    assert 4 * parameters < weight_bytes(tmp_path / "cut") < 4 * parameters + 20_000
+    biases = sum(router.bias.numel() for router in exported.backbone.routers().values())
+    assert weight_bytes(tmp_path / "cut") == 4 * (parameters + biases)
 
 
 def test_a_sub_model_loads_in_transformers(run, tmp_path):

@@ -115,7 +115,7 @@ def test_too_few_layers_for_the_audio_heads_are_refused_before_anything_trains(j
 def test_a_model_without_its_tokenizer_is_refused(job):
     export_ernie(open_model(job.train("train.steps=1")), Path("export"))
     shutil.rmtree("export/tokenizers/audio")
-    with pytest.raises(UserError, match="lacks its own audio tokenizer"):
+    with pytest.raises(UserError, match=r"tokenizers/audio/audio-codec\.json is missing"):
         open_model("export")
 
 
