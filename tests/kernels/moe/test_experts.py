@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ernie_kernels import count_experts, dequantize_rows, moe_experts, quantize_experts, quantize_rows, route
+from ernie_kernels import backend, count_experts, dequantize_rows, moe_experts, quantize_experts, quantize_rows, route
 from ernie_kernels.moe import reference
 from tests.kernels.devices import many_compilations
 from tests.kernels.moe.cases import check_against_reference, layer, make_inputs, relative_error
@@ -28,6 +28,15 @@ def test_any_size_and_width_work(device, size, width, fp8):
     # A weight gradient of two or four numbers may cancel to where bf16 says nothing about it.
     dtype = torch.float32 if fp8 or size == 1 else torch.bfloat16
     check_against_reference(make_inputs(device, tokens=140, size=size, width=width, experts=2, dtype=dtype), fp8)
+
+
+@both_precisions
+@pytest.mark.parametrize("capability", [89, 90])
+def test_tma_and_pointers_both_stop_at_every_edge(interpreter, monkeypatch, capability, fp8):
+    """No size is a whole number of tiles, the middle expert is idle, and the rows past the last expert's hold NaN."""
+    monkeypatch.setattr(backend, "capability", lambda device: capability)
+    ids = torch.tensor([[0, 2], [0, -1], [0, 0]]).repeat(45, 1)
+    check_against_reference(make_inputs("cpu", size=272, width=144, ids=ids, dtype=torch.bfloat16), fp8)
 
 
 @pytest.mark.gpu
