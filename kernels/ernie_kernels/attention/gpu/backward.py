@@ -83,7 +83,8 @@ def differentiate_keys(
     for partial in tl.static_range(2):
         first, end = blocks.find_steps(tile_list, partial, steps_per_entry)
         query_start = blocks.find_start(tile_list, first, end, steps_per_entry, tiling)
-        for step in range(first, end):
+        # Several intervals for each key, hoisted out of the loop, would spill.
+        for step in tl.range(first, end, disable_licm=partial == 1):
             head = kv_head * tiling.group + step // tiling.steps_per_tile % tiling.group
             place = (batch, query_start, head)
             q_rows = load_rows(q, q_strides, place, queries, tiling.step, partial, tiling)

@@ -13,7 +13,9 @@ from ernie_kernels.fused.gpu.tiles import Tile, load_float, tile_indices
 
 WIDEST = 8192
 # Each program sums its rows' share of the weight's gradient. Their number is the same on every card, and so is the sum.
-BACKWARD_PROGRAMS = 512
+# This many are one wave of two on each core of an H100.
+BACKWARD_PROGRAMS = 264
+PREFETCH_BYTES = 64 * 2**10
 
 
 def rms_norm_forward(
@@ -33,9 +35,11 @@ def rms_norm_backward(
     rows, tile = x.numel() // width, Tile.of(width, widest=WIDEST, elements=4096)
     row_blocks, column_blocks = tile.grid(rows, width)
     shares = x.new_empty(min(row_blocks, BACKWARD_PROGRAMS), width, dtype=torch.float32)
+    step_bytes = tile.rows * tile.columns * sum(each.itemsize for each in (grad, grad_total, x) if each is not None)
     _norm_backward[len(shares), column_blocks](
-        grad, grad_total, x, weight, grad_x, shares, eps, rows, width, tile.rows, tile.columns, num_warps=tile.warps
-    )
+        grad, grad_total, x, weight, grad_x, shares, eps, rows, width, tile.rows, tile.columns,
+        1 + min(2, PREFETCH_BYTES // step_bytes), num_warps=tile.warps,
+    )  # fmt: skip
     grad_weight.copy_(shares.sum(0))
 
 
@@ -95,11 +99,12 @@ def _norm_backward(
     width: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_columns: tl.constexpr,
+    stages: tl.constexpr,
 ) -> None:
     column = tile_indices(0, tl.program_id(1), tile_rows, tile_columns)[1]
     gains = load_float(weight + column, column < width)
     share = tl.zeros((tile_rows, tile_columns), tl.float32)
-    for block in range(tl.program_id(0), tl.cdiv(rows, tile_rows), tl.num_programs(0)):
+    for block in tl.range(tl.program_id(0), tl.cdiv(rows, tile_rows), tl.num_programs(0), num_stages=stages):
         row = tile_indices(block, 0, tile_rows, tile_columns)[0]
         offsets, mask = row * width + column, (row < rows) & (column < width)
         values, grads = load_float(x + offsets, mask), load_float(grad + offsets, mask)
