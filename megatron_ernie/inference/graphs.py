@@ -1,6 +1,8 @@
 """CUDA graphs for steps that only decode, whose time would otherwise go to launching kernels."""
 
 import atexit
+import functools
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -10,6 +12,8 @@ import torch
 from megatron_ernie.inference.rows import Plan
 
 T = TypeVar("T")
+_CAPTURING = threading.Lock()
+"""RL's samplers run in threads, and PyTorch allows a process one capture at a time."""
 
 
 def bucket(count: int) -> int:
@@ -46,9 +50,15 @@ class Graphs(Generic[T]):
         self.function(inputs)
         graph = torch.cuda.CUDAGraph()
         # In the default mode, a query from NCCL's watchdog thread would break the capture.
-        with torch.cuda.graph(graph, pool=self.pool, capture_error_mode="thread_local"):
+        with _CAPTURING, torch.cuda.graph(graph, self.pool, _stream(self.device), capture_error_mode="thread_local"):
             result = self.function(inputs)
         return graph, inputs, result
+
+
+@functools.cache
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch's own stream for captures would lie on whichever device captured first."""
+    return torch.cuda.Stream(device)
 
 
 def _release(alive: "weakref.ref[Graphs[Any]]") -> None:
