@@ -21,8 +21,10 @@ NAMES = (
     "attention",
     "experts",
     "fused",
+    "compiled",
     "train",
     "layouts",
+    "long_step",
     "generate",
     "vision",
     "generate_media",
@@ -75,6 +77,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(NAMES)} (default: all)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results to this file")
     parser.add_argument("--quick", action="store_true", help="only the headline cases")
+    parser.add_argument("--only", default="", metavar="TEXT", help="only the kernels' cases with this in their title")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in NAMES]:
@@ -87,7 +90,7 @@ def main() -> None:
     with join_world() as world, contextlib.redirect_stdout(sys.stdout if world.leads else io.StringIO()):
         if world.size > 1 and not set(arguments.names or NAMES) <= {"dispatch", "pipeline"}:
             parser.error("under torchrun, name dispatch or pipeline; the others take one process")
-        options = Options(torch.device(arguments.device), arguments.quick)
+        options = Options(torch.device(arguments.device), arguments.quick, arguments.only)
         report(arguments.names or NAMES, options, arguments.json if world.leads else None)
 
 

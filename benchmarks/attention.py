@@ -6,6 +6,8 @@ import importlib.util
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from statistics import geometric_mean
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +21,7 @@ from ernie_kernels import ColumnMask, backend, flashmask_attention
 
 FLOPS_PER_PAIR = 14
 """For each visible pair, head and dimension: two products forward and five backward."""
+ERNIE_LENGTHS = 8192, 32_768, 131_072
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -34,8 +37,8 @@ class Contender:
 class Case:
     """One mask at one size, with its inputs."""
 
-    def __init__(self, name: str, length: int, dim: int, device: torch.device) -> None:
-        tokens, heads, kv_heads = (65_536, 16, 4) if device.type == "cuda" else (4096, 4, 4)
+    def __init__(self, name: str, length: int, dim: int, heads: int, device: torch.device) -> None:
+        tokens, kv_heads = 65_536 if device.type == "cuda" else 4096, 4
         batch = max(1, tokens // length)
         # Without AVX-512's bf16 products, PyTorch's bf16 is too slow to be a fair peer.
         dtype = torch.bfloat16 if device.type == "cuda" or backend.instruction_set() == "avx512" else torch.float32
@@ -81,14 +84,18 @@ def read_intervals(intervals: Tensor) -> Callable[..., Tensor]:
     return sees
 
 
-def flex(case: Case, block_size: int) -> Contender:
-    mask, sees = case.mask, read_intervals(case.mask.intervals)
-    create = torch.compile(create_block_mask, dynamic=False)
+@functools.cache
+def _compile_flex() -> tuple[Any, Any]:
+    attend = torch.compile(flex_attention, dynamic=False, fullgraph=True, mode="max-autotune-no-cudagraphs")
+    return torch.compile(create_block_mask, dynamic=False), attend
+
+
+def flex(intervals: Tensor, block_size: int) -> Contender:
+    (batch, length, _, _), sees, (create, attend) = intervals.shape, read_intervals(intervals), _compile_flex()
 
     def build_mask() -> BlockMask:
-        return create(sees, mask.batch, None, mask.queries, mask.keys, mask.intervals.device, block_size)
+        return create(sees, batch, None, length, length, intervals.device, block_size)
 
-    attend = torch.compile(flex_attention, dynamic=False, fullgraph=True, mode="max-autotune-no-cudagraphs")
     return Contender(functools.partial(attend, block_mask=build_mask(), enable_gqa=True), True, build_mask)
 
 
@@ -102,11 +109,12 @@ def fused(case: Case, kernel: SDPBackend) -> Contender:
     return Contender(attend, heads_first=True)
 
 
-def fused_with_dense_mask(case: Case) -> Contender:
+def fused_with_dense_mask(mask: ColumnMask, dtype: torch.dtype) -> Contender:
     def build_mask() -> Tensor:
-        return torch.where(case.mask.to_dense()[:, None], 0, -torch.inf).to(case.tensors[0].dtype)
+        return torch.where(mask.to_dense()[:, None], 0, -torch.inf).to(dtype)
 
-    return Contender(functools.partial(scaled_dot_product_attention, attn_mask=build_mask()), True, build_mask)
+    attend = functools.partial(scaled_dot_product_attention, attn_mask=build_mask(), enable_gqa=True)
+    return Contender(attend, True, build_mask)
 
 
 def fused_by_document(case: Case) -> Contender:
@@ -142,7 +150,7 @@ def choose_peers(case: Case, options: Options) -> dict[str, Callable[[], Contend
         peers["SDPA by document"] = functools.partial(fused_by_document, case)
     if options.device.type == "cpu":
         if not case.is_plain:
-            peers["SDPA with a dense mask"] = functools.partial(fused_with_dense_mask, case)
+            peers["SDPA with a dense mask"] = functools.partial(fused_with_dense_mask, case.mask, case.tensors[0].dtype)
         return peers | {"FlexAttention": "has no backward on a CPU"}
 
     if case.is_plain:
@@ -156,7 +164,7 @@ def choose_peers(case: Case, options: Options) -> dict[str, Callable[[], Contend
         # Each new block size or count of intervals costs FlexAttention a search of about half a minute.
         skipped = options.quick and (size != 128 or case.is_plain)
         peers[f"FlexAttention, blocks of {size}"] = (
-            "left out by --quick" if skipped else functools.partial(flex, case, size)
+            "left out by --quick" if skipped else functools.partial(flex, case.mask.intervals, size)
         )
     return peers
 
@@ -166,6 +174,10 @@ def check_agreement(peer: str, actual: list[Tensor], expected: list[Tensor]) -> 
         error = torch.dist(theirs.float(), our.float()) / our.float().norm()
         if not error < 0.02:
             raise ArithmeticError(f"the {name} of {peer} differs from ours by {error:.1%}")
+
+
+def fastest_flex(seconds: dict[str, float]) -> float | None:
+    return min((time for name, time in seconds.items() if name.startswith("FlexAttention")), default=None)
 
 
 def compare(case: Case, options: Options) -> Iterator[Result]:
@@ -184,26 +196,45 @@ def compare(case: Case, options: Options) -> Iterator[Result]:
             continue
         check_agreement(name, actual, expected)
         contenders[name], steps[name] = contender, step
-    yield Result(case.title, race(steps, options.device), case.teraflops, "TFLOP/s", notes)
+    seconds = race(steps, options.device)
+    if best := fastest_flex(seconds):
+        notes[OURS] = f"{best / seconds[OURS]:.2f}x FlexAttention"
+    yield Result(case.title, seconds, case.teraflops, "TFLOP/s", notes)
     builders = {name: contender.build_mask for name, contender in contenders.items() if contender.build_mask}
     yield Result(f"{case.title}: building the mask", race(builders, options.device, rounds=3))
 
 
-def choose_cases(options: Options) -> list[tuple[str, int, int]]:
-    """Each case's mask, length and head size."""
-    on_gpu = options.device.type == "cuda"
-    lengths, dim = ((8192, 32_768, 131_072), 128) if on_gpu else ((2048, 8192), 64)
+def choose_cases(options: Options) -> list[tuple[str, int, int, int]]:
+    """Each case's mask, length, head size and heads."""
+    if options.device.type == "cpu":
+        if options.quick:
+            return [(name, 2048, 64, 4) for name in ("packed text", "mixed", "causal")]
+        cases = [(name, length, 64, 4) for length in (2048, 8192) for name in masks.ERNIE]
+        cases += [(name, 2048, 64, 4) for name in masks.FLASHMASK]
+        return cases + [(name, 2048, 128, 4) for name in ("mixed", "causal")]
+    long_causal = "causal", 32_768, 128, 16
     if options.quick:
-        # On a GPU, the first two share one compilation of FlexAttention.
-        names = ("mixed", "windowed video", "causal") if on_gpu else ("packed text", "mixed", "causal")
-        return [(name, lengths[0], dim) for name in names]
-    cases = [(name, length, dim) for length in lengths for name in masks.ERNIE]
-    cases += [(name, lengths[0], dim) for name in masks.FLASHMASK]
-    return cases + [(name, lengths[0], 64 if on_gpu else 128) for name in ("mixed", "causal")]
+        # The first two share one compilation of FlexAttention.
+        return [("mixed", 8192, 128, 16), ("windowed video", 8192, 128, 16), long_causal]
+    cases = [(name, length, 128, 16) for length in ERNIE_LENGTHS for name in masks.ERNIE]
+    cases += [(name, 8192, dim, 16) for dim in (128, 64) for name in masks.FLASHMASK]
+    # Nothing is tuned for the last two: lengths off every tile, with ERNIE 4.5's heads.
+    return [*cases, long_causal, ("mixed", 3000, 128, 20), ("mixed", 50_000, 128, 20)]
 
 
 def run(options: Options) -> Iterator[Result]:
+    on_ernie_masks = []
     # Past the limit, `torch.compile` would stop compiling the peers.
     with torch._dynamo.config.patch(recompile_limit=64):
-        for name, length, dim in choose_cases(options):
-            yield from compare(Case(name, length, dim, options.device), options)
+        for name, length, dim, heads in choose_cases(options):
+            case = Case(name, length, dim, heads, options.device)
+            if not options.wants(case.title):
+                continue
+            attending, building = compare(case, options)
+            yield from (attending, building)
+            if name in masks.ERNIE and length in ERNIE_LENGTHS and (best := fastest_flex(attending.seconds)):
+                on_ernie_masks.append((attending.seconds[OURS], best))
+    if on_ernie_masks:
+        means = map(geometric_mean, zip(*on_ernie_masks, strict=True))
+        title = f"the geometric mean of {len(on_ernie_masks)} cases of ERNIE's masks"
+        yield Result(title, dict(zip((OURS, "FlexAttention"), means, strict=True)))

@@ -43,7 +43,8 @@ SHAPES = {
 
 def run(options: Options) -> Iterator[Result]:
     for shape in SHAPES[options.device.type][: 1 if options.quick else None]:
-        yield _measure(shape, options.device)
+        if options.wants(f"{shape.name}:"):
+            yield _measure(shape, options.device)
 
 
 def _measure(shape: Shape, device: torch.device) -> Result:

@@ -1,5 +1,6 @@
-"""The fused layers, forward and backward in bf16, beside eager PyTorch, torch.compile and Liger."""
+"""The fused layers (forward and backward), casts and packing, in bf16, beside PyTorch, torch.compile and Liger."""
 
+import functools
 import importlib
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,9 @@ from benchmarks.measure import OURS, Options, Result, race
 from ernie_kernels.fused import reference
 
 EPS = 1e-5
+MOST_SCORED = 16_384
+"""Tokens at the head, whose logits the peers keep whole."""
+RANKS = 8
 Layer = Callable[..., Any]
 
 
@@ -24,9 +28,9 @@ class Size(NamedTuple):
     vocabulary: int
 
 
-# The first of each is the headline.
+# The first of each is the headline. With fewer tokens, a GPU would finish sooner than the host can launch.
 SIZES = {
-    "cuda": [Size(16_384, 4096, 128, 103_424), Size(16_384, 1024, 128, 103_424)],
+    "cuda": [Size(65_536, 4096, 128, 103_424), Size(262_144, 1024, 128, 103_424)],
     "cpu": [Size(2048, 256, 64, 4096), Size(2048, 1024, 128, 16_384)],
 }
 
@@ -36,10 +40,10 @@ class Case(NamedTuple):
     inputs: Sequence[Tensor]
     ours: Layer
     eager: Layer
-    liger: Layer
     work: float
     """In `unit` times seconds: the bytes that must move, or the arithmetic of a head that keeps its logits."""
     unit: str = "GB/s"
+    liger: Layer | None = None
     to_compile: Layer | None = None
     """What suits torch.compile better than `eager`."""
 
@@ -47,9 +51,10 @@ class Case(NamedTuple):
 def run(options: Options) -> Iterator[Result]:
     device = options.device
     for size in SIZES[device.type][: 1 if options.quick else None]:
-        yield _copy(size, device)
-        for case in (_norm, _add_norm, _rope, _swiglu, _loss):
-            yield _measure(case(size, device), device)
+        yield (copy := _copy(size, device))
+        for case in (make(size, device) for make in CASES):
+            if options.wants(case.name):
+                yield _measure(case, device, (copy.work or 0) / min(copy.seconds.values()))
 
 
 def _copy(size: Size, device: torch.device) -> Result:
@@ -58,26 +63,32 @@ def _copy(size: Size, device: torch.device) -> Result:
     return Result(f"a copy of {size.tokens} x {size.hidden}, for reference", seconds, 2 * source.nbytes / 1e9, "GB/s")
 
 
-def _measure(case: Case, device: torch.device) -> Result:
+def _measure(case: Case, device: torch.device, bandwidth: float) -> Result:
     compiled = torch.compile(case.to_compile or case.eager, dynamic=False, fullgraph=True)
     layers, notes = {OURS: case.ours, "PyTorch": case.eager, "torch.compile": compiled}, {}
-    if device.type != "cuda":
+    if case.liger is None:
+        notes["Liger"] = "has no such kernel"
+    elif device.type != "cuda":
         notes["Liger"] = "needs a GPU"
     elif importlib.util.find_spec("liger_kernel") is None:
         notes["Liger"] = "liger-kernel is not installed"
     else:
         layers["Liger"] = case.liger
-    steps = {name: _step(layer, case.inputs) for name, layer in layers.items()}
+    steps = {name: as_step(layer, case.inputs) for name, layer in layers.items()}
     seconds = race(steps, device)
     if device.type == "cuda":
         notes |= {name: f"peak {_peak_bytes(step) / 2**20:,.0f} MiB" for name, step in steps.items()}
+    if case.unit == "GB/s":
+        notes[OURS] = f"{case.work / seconds[OURS] / bandwidth:.0%} of the copy's rate  {notes.get(OURS, '')}"
     return Result(case.name, seconds, case.work, case.unit, notes)
 
 
-def _step(layer: Layer, inputs: Sequence[Tensor]) -> Callable[[], object]:
-    """Forward and backward on copies of the inputs, because Liger overwrites some."""
+def as_step(layer: Layer, inputs: Sequence[Tensor]) -> Callable[[], object]:
+    """Forward, and backward if any input has a gradient, on copies of the inputs, because Liger overwrites some."""
     inputs = [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
     leaves = [x for x in inputs if x.requires_grad]
+    if not leaves:
+        return lambda: layer(*inputs)
     outputs = layer(*inputs)
     upstream = [torch.ones_like(output) for output in (outputs if isinstance(outputs, tuple) else [outputs])]
     return lambda: torch.autograd.grad(layer(*inputs), leaves, upstream)
@@ -173,6 +184,7 @@ def _loss(size: Size, device: torch.device) -> Case:
         fused = _liger("transformers.functional").liger_fused_linear_cross_entropy
         return fused(hidden, weight, targets, accum_dtype=torch.float32)
 
+    size = size._replace(tokens=min(size.tokens, MOST_SCORED))
     hidden = _random(device, size.tokens, size.hidden)
     weight = _random(device, size.vocabulary, size.hidden, scale=0.02)
     return Case(
@@ -184,3 +196,55 @@ def _loss(size: Size, device: torch.device) -> Case:
         work=6 * size.tokens * weight.numel() / 1e12,
         unit="TFLOP/s",
     )
+
+
+def _cast(size: Size, device: torch.device) -> Case:
+    def eager(x: Tensor) -> tuple[Tensor, Tensor]:
+        blocks = x.float().unflatten(1, (-1, 128))
+        scales = (blocks.abs().amax(2, keepdim=True) / 448).log2().ceil().clamp(min=-100).exp2()
+        return (blocks / scales).to(torch.float8_e4m3fn).flatten(1), scales[..., 0]
+
+    x = _random(device, size.tokens, size.hidden).detach()
+    work = (3 + 4 / 128) * x.numel() / 1e9
+    return Case(f"cast to FP8, {size.tokens} x {size.hidden}", (x,), ernie_kernels.quantize_rows, eager, work)
+
+
+def _cast_back(size: Size, device: torch.device) -> Case:
+    def eager(values: Tensor, scales: Tensor) -> Tensor:
+        return (values.float().unflatten(1, (-1, 128)) * scales[..., None]).bfloat16().flatten(1)
+
+    cast = _cast(size, device)
+    ours = functools.partial(ernie_kernels.dequantize_rows, dtype=torch.bfloat16)
+    return Case(f"cast from FP8, {size.tokens} x {size.hidden}", cast.ours(*cast.inputs), ours, eager, cast.work)
+
+
+def _pack(size: Size, device: torch.device) -> Case:
+    packing, sources = _destinations(size, device)
+    x = _random(device, size.tokens, size.hidden).detach()
+    return Case(
+        f"packing for {RANKS} ranks, {size.tokens} x {size.hidden}",
+        (x,),
+        ours=lambda x: packing.pack(x, len(sources)),
+        eager=lambda x: x[sources],
+        work=(size.tokens + len(sources)) * x[0].nbytes / 1e9,
+    )
+
+
+def _sum_copies(size: Size, device: torch.device) -> Case:
+    def eager(packed: Tensor) -> Tensor:
+        sums = packed.new_zeros(size.tokens, size.hidden, dtype=torch.float32)
+        return sums.index_add_(0, sources, packed.float()).bfloat16()
+
+    packing, sources = _destinations(size, device)
+    packed = _random(device, len(sources), size.hidden).detach()
+    work = (size.tokens + len(sources)) * packed[0].nbytes / 1e9
+    return Case(f"summing from {RANKS} ranks, {size.tokens} x {size.hidden}", (packed,), packing.sum, eager, work)
+
+
+def _destinations(size: Size, device: torch.device) -> tuple[ernie_kernels.Packing, Tensor]:
+    """Each token goes to half of the ranks. Returns that packing, and the token of each row in its buffer."""
+    wanted = torch.rand(size.tokens, RANKS, device=device).argsort(1) < RANKS // 2
+    return ernie_kernels.Packing(wanted), wanted.T.nonzero()[:, 1]
+
+
+CASES = _norm, _add_norm, _rope, _swiglu, _loss, _cast, _cast_back, _pack, _sum_copies

@@ -25,6 +25,11 @@ class Options:
     device: torch.device
     quick: bool = False
     """Only the headline cases."""
+    only: str = ""
+    """In the kernels' benchmarks, only the cases whose title holds this text."""
+
+    def wants(self, title: str) -> bool:
+        return self.only in title
 
 
 @dataclass(frozen=True)

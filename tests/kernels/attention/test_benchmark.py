@@ -40,7 +40,7 @@ def test_video_frame_sees_a_window_of_frames_and_later_text_sees_them_all(monkey
 
 @pytest.mark.parametrize("name", ["packed text", "causal"])
 def test_cpu_peers_compute_what_we_do(name):
-    case = attention.Case(name, 256, 16, torch.device("cpu"))
+    case = attention.Case(name, 256, 16, 8, torch.device("cpu"))
     expected = case.step(attention.ours(case))()
     peers = [peer for peer in attention.choose_peers(case, Options(torch.device("cpu"))).values() if callable(peer)]
     assert peers

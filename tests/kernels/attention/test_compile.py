@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.kernels.attention.cases import attend, make_qkv, random_mask
-from tests.support.compiler import compile_launches
+from tests.support.compiler import assert_hopper_loops, compile_launches
 from tests.support.ops import outputs_and_gradients
 
 pytestmark = pytest.mark.compiles
@@ -27,6 +27,7 @@ def launch_at_several_sizes(dim, dtype, ranges):
         (89, 256, torch.bfloat16, 3),
         (90, 64, torch.bfloat16, 3),
         (90, 128, torch.bfloat16, 1),
+        (90, 128, torch.bfloat16, 2),
         (90, 200, torch.float16, 3),
         (90, 16, torch.float32, 2),
     ],
@@ -36,7 +37,10 @@ def test_one_compilation_fits_the_card_and_serves_every_size(capability, dim, dt
     kernels = compile_launches(launch_at_several_sizes, capability, dim, dtype, ranges)
     assert [kernel.name for kernel in kernels] == ["attend", "differentiate_queries", "differentiate_keys"]
     for kernel in kernels:
-        assert kernel.spills <= (64 if dim <= 128 else 128), kernel
+        assert kernel.spills <= (128 if dim > 128 else 0 if capability == 90 else 64), kernel
         assert kernel.uses_tensor_cores == (dtype != torch.float32)
-        is_hopper_code = "UTMALDG" in kernel.sass and "HGMMA" in kernel.sass
-        assert is_hopper_code == (capability == 90 and dtype != torch.float32)
+        if capability == 90 and dtype != torch.float32:
+            assert len(kernel.loops) == 2, "one for full tiles and one for partial ones"
+            assert_hopper_loops(kernel)
+            # The one load that is not made ahead is that of the next tile's number.
+            assert kernel.loops[0].blocking_loads == 1 and kernel.widest("STG") == 16

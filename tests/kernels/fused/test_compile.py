@@ -29,7 +29,7 @@ def launch_loss(vocabulary):
 def assert_lean(kernels):
     for kernel in kernels:
         assert kernel.spills == 0, kernel
-        assert "LDG.E.128" in kernel.sass or "LDG.E.64" in kernel.sass, f"{kernel} loads single elements"
+        assert kernel.widest("LDG") >= 8, f"{kernel} loads single elements"
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
@@ -52,6 +52,11 @@ def test_odd_vocabulary_keeps_wide_loads(capability):
 @pytest.mark.parametrize("name", TYPICAL)
 def test_tiny_widths_compile(name, dtype):
     assert len(compile_launches(launch, 89, name, 1, dtype, 3)) == TYPICAL[name][1]
+
+
+def test_the_norms_backward_loads_ahead_and_runs_in_one_wave():
+    _, backward = compile_launches(launch, 90, "add_rms_norm", 4096, torch.bfloat16, 1)
+    assert "LDGSTS" in backward.sass and backward.programs_per_core(90) >= 2
 
 
 def test_norm_wider_than_a_tile_stays_lean():

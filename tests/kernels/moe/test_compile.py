@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ernie_kernels import count_experts, dequantize_rows, moe_experts, quantize_rows, route
-from tests.support.compiler import CAPABILITIES, compile_launches
+from tests.support.compiler import CAPABILITIES, assert_hopper_loops, compile_launches
 
 pytestmark = pytest.mark.compiles
 PRODUCTS = {"_project_up", "_project", "_project_back", "_weight_gradient"}
@@ -39,24 +39,26 @@ def cast_rows():
     dequantize_rows(*quantize_rows(torch.zeros(3, 256, dtype=torch.bfloat16)), torch.bfloat16)
 
 
-def check_products(kernels):
+def check_products(kernels, capability):
     assert {kernel.name for kernel in kernels} >= PRODUCTS
     for kernel in kernels:
-        assert kernel.spills <= 32, kernel
+        assert kernel.spills <= (0 if capability == 90 else 32), kernel
         if kernel.name in PRODUCTS:
-            assert kernel.uses_tensor_cores, kernel
-            assert "LDGSTS" in kernel.sass, f"{kernel} does not load ahead"
+            assert kernel.loops and kernel.widest("STG") == 16, kernel
+            assert not any(loop.blocking_loads for loop in kernel.loops), f"{kernel} does not load ahead"
+            if capability == 90:
+                assert_hopper_loops(kernel)
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_bf16_products_fit_the_card_and_use_tensor_cores(capability):
-    check_products(compile_launches(train_experts, capability, torch.bfloat16, False))
+    check_products(compile_launches(train_experts, capability, torch.bfloat16, False), capability)
 
 
 @pytest.mark.parametrize(("capability", "instruction"), [(89, "QMMA"), (90, "QGMMA")])
 def test_fp8_products_fit_the_card_and_use_fp8_tensor_cores(capability, instruction):
     kernels = compile_launches(train_experts, capability, torch.bfloat16, True)
-    check_products(kernels)
+    check_products(kernels, capability)
     assert all(instruction in kernel.sass for kernel in kernels if kernel.name in PRODUCTS)
     assert [kernel.spills for kernel in compile_launches(cast_rows, capability)] == [0, 0]
 
@@ -64,7 +66,8 @@ def test_fp8_products_fit_the_card_and_use_fp8_tensor_cores(capability, instruct
 @pytest.mark.parametrize("fp8", [False, True])
 def test_a_forward_pass_that_saves_nothing_fits_the_card(fp8):
     (kernel,) = [kernel for kernel in compile_launches(infer_experts, 90, fp8) if kernel.name == "_project_up"]
-    assert kernel.uses_tensor_cores and kernel.spills <= 32
+    assert kernel.spills == 0
+    assert_hopper_loops(kernel)
 
 
 def test_fp32_products_stay_off_tf32():
@@ -87,7 +90,7 @@ def test_the_router_fits_the_card(capability):
 
 @pytest.mark.parametrize("fp8", [False, True])
 def test_a_new_length_or_top_k_compiles_nothing(fp8):
-    batches = [(64, 2), (1, 1), (16, 16), (1001, 3)]
+    batches = [(64, 2), (1, 1), (16, 16), (1001, 3), (0, 2)]
     first = compile_launches(train_experts, 90, torch.bfloat16, fp8)
     assert compile_launches(train_experts, 90, torch.bfloat16, fp8, 4096, 3072, batches) == first
     assert compile_launches(train_router, 90, batches) == compile_launches(train_router, 90)
