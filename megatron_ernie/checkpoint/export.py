@@ -99,7 +99,7 @@ def _write_weights(model: StoredModel, settings: ModelSettings, folder: Path, re
     ours = dict(sorted(ours.items(), key=lambda item: -item[1].dtype.itemsize))
     total, free = sum(entry.bytes for entry in ours.values()), shutil.disk_usage(folder).free
     if total > free:
-        raise UserError(f"the weights take {total / 1e9:,.2f} GB, and {free / 1e9:,.2f} GB are free. Use another disk.")
+        raise UserError(f"the weights take {total / 1e6:,.1f} MB, and {free / 1e6:,.1f} MB are free. Use another disk.")
 
     def parts(name: str, entry: Entry) -> Iterator[Tensor]:
         whole = torch.empty(entry.shape, dtype=entry.dtype)

@@ -17,7 +17,7 @@ from typing import ParamSpec
 from megatron_ernie.checkpoint.boxes import StoredTensors
 from megatron_ernie.checkpoint.manifest import CHECKPOINT, FILE_NAME, newest_checkpoint, step_folders
 from megatron_ernie.errors import UserError
-from megatron_ernie.files import sync
+from megatron_ernie.files import sync, writing
 from megatron_ernie.formats import DamagedError
 from megatron_ernie.parallel.world import World
 from megatron_ernie.training.folder import RunFolder, hold
@@ -47,7 +47,7 @@ def falling_back(launch: Callable[P, None]) -> Callable[P, None]:
             except _Relaunch as failed:
                 with failed.world.together():
                     if failed.world.leads:
-                        with hold(failed.folder.path), failed.folder.writing():
+                        with hold(failed.folder.path), writing(failed.folder.checkpoints):
                             _set_aside(failed.folder, failed.suspect, failed.finding)
             gc.collect()  # The next trainer needs the memory of this one.
 

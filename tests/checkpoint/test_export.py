@@ -111,7 +111,7 @@ def test_what_takes_the_name_meanwhile_is_left_alone(run, tmp_path):
 def test_a_disk_too_small_is_refused_before_writing(run, tmp_path, monkeypatch):
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
-    with pytest.raises(UserError, match="GB are free"):
+    with pytest.raises(UserError, match="MB are free"):
         export_ernie(open_model(run), tmp_path / "out")
 
 
