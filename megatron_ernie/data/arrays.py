@@ -1,7 +1,7 @@
 """Arrays that stay on the disk, and are checked as they are read.
 
 A folder of arrays has the file `checksums`, with one uint64 for each `BLOCK` bytes of its other files, in the order of
-their names. Every read checks the blocks that it touches, so that opening terabytes reads none of them.
+their names. A block is checked when it is first read, so that opening terabytes reads none of them.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -23,6 +23,13 @@ BLOCK = 4096
 """A page, so that checking fetches no more from the disk than reading does."""
 MOST_MAPS = 64
 """Each holds a file open, and a Mac allows a process only 256."""
+
+
+class _Map(NamedTuple):
+    content: memoryview
+    values: np.ndarray
+    is_checked: bytearray
+    """For each block."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,33 +47,37 @@ class Array:
     """Makes the error for a file that is not what was written."""
     checksums: "Array | None" = None
     first_block: int = 0
-    """Its place in `checksums`."""
+    """Its place in `checksums`. A file that is not ours, such as Megatron's, has none."""
 
     def __len__(self) -> int:
         return self.size // self.dtype.itemsize
 
     def __getitem__(self, rows: slice) -> np.ndarray:
-        values, content = _map(self)
-        start, stop, _ = rows.indices(len(values))
-        self._check(content, range(start * self.dtype.itemsize // BLOCK, -(-stop * self.dtype.itemsize // BLOCK)))
-        return values[rows]
+        mapped, width = _map(self), self.dtype.itemsize
+        start, stop, _ = rows.indices(len(mapped.values))
+        first, last = start * width // BLOCK, -(-stop * width // BLOCK)
+        if mapped.is_checked.find(False, first, last) >= 0:
+            self._check(mapped, range(first, last))
+        return mapped.values[rows]
 
     def take(self, rows: np.ndarray) -> np.ndarray:
-        values, content = _map(self)
-        starts = rows * self.dtype.itemsize
-        self._check(content, {*(starts // BLOCK).tolist(), *((starts + self.dtype.itemsize - 1) // BLOCK).tolist()})
-        return values[rows]
+        mapped, width = _map(self), self.dtype.itemsize
+        blocks = np.append(rows * width, (rows + 1) * width - 1) // BLOCK
+        self._check(mapped, set(blocks[~np.frombuffer(mapped.is_checked, bool)[blocks]].tolist()))
+        return mapped.values[rows]
 
     def unchecked(self) -> np.ndarray:
         """For a binary search. A flaw that misleads one lies next to where it ends, so read those rows afterwards."""
-        return _map(self)[0]
+        return _map(self).values
 
-    def _check(self, content: memoryview, blocks: Iterable[int]) -> None:
+    def _check(self, mapped: _Map, blocks: Iterable[int]) -> None:
         if self.checksums is not None:
-            expected, first = _map(self.checksums)[0].item, self.first_block
+            expected = self.checksums.unchecked().item
             for block in blocks:
-                if xxh3_64_intdigest(content[block * BLOCK : (block + 1) * BLOCK]) != expected(first + block):
+                found = xxh3_64_intdigest(mapped.content[block * BLOCK : (block + 1) * BLOCK])
+                if found != expected(self.first_block + block):
                     raise self.flaw(self.path)
+                mapped.is_checked[block] = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,8 +123,8 @@ def write_checksums(folder: Path) -> None:
 
 
 @lru_cache(maxsize=MOST_MAPS)
-def _map(array: Array) -> tuple[np.ndarray, memoryview]:
+def _map(array: Array) -> _Map:
     content = map_file(array.path, "u1") if array.size else np.empty(0, "u1")
     if len(content) != array.size:
         raise array.flaw(array.path)
-    return np.frombuffer(content, array.dtype), content.data
+    return _Map(content.data, np.frombuffer(content, array.dtype), bytearray(-(-array.size // BLOCK)))

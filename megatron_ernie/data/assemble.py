@@ -18,7 +18,7 @@ from megatron_ernie.data.streaming.classes import Selection
 from megatron_ernie.data.streaming.documents import Composer
 from megatron_ernie.data.streaming.indexed import IndexedCorpus
 from megatron_ernie.data.streaming.mixture import Source, select
-from megatron_ernie.data.streaming.packing import whole_numbers
+from megatron_ernie.data.streaming.text_tape import whole_numbers
 from megatron_ernie.tokenizers.chat import chat_fingerprint
 
 if TYPE_CHECKING:

@@ -26,10 +26,9 @@ def text_draw(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8])
 
 
-def draws(key: int, numbers: np.ndarray) -> np.ndarray:
-    """A uint64 draw for each of `numbers`, distinct for distinct numbers (SplitMix64)."""
-    mixed = numbers.astype(np.uint64) * _STEP
-    mixed += np.uint64(key)
+def draws(key: int | np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """A uint64 draw for each of `numbers`, distinct for distinct numbers (SplitMix64). Several keys broadcast."""
+    mixed = numbers.astype(np.uint64) * _STEP + np.asarray(key, np.uint64)
     for shift, factor in _ROUNDS:
         mixed ^= mixed >> shift
         mixed *= factor

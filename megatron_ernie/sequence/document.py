@@ -6,6 +6,7 @@ from the part's beginning. `layout.py` puts the parts together.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -59,18 +60,21 @@ class Seen:
         return prod(self.count(len(self.features), self.features.shape[1:3]))
 
     def fields(self) -> Fields:
-        counts = self.count(len(self.features), self.features.shape[1:3])
-        merged = MERGED_FRAMES if self.video else 1, MERGED_SIDE, MERGED_SIDE
-        # Where the latent ends inside a token, its last frame, row or column is repeated.
-        frame, row, column = (
-            np.arange(count * step).clip(max=size - 1).reshape(count, step)
-            for count, step, size in zip(counts, merged, self.features.shape, strict=False)
-        )
-        patches = self.features[
-            frame[:, None, None, :, None, None], row[:, None, None, :, None], column[:, None, None, :]
-        ]
+        patches = self.features[_patches(self.features.shape[:3], self.video)]
         kind = "seen/video" if self.video else "seen/image"
         return {kind: (0, {"patches": patches.reshape(self.length, -1, self.features.shape[3])})}
+
+
+@lru_cache(maxsize=256)
+def _patches(latent: tuple[int, int, int], video: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Indices into a latent [frames, height, width], which give what each token merges."""
+    merged = MERGED_FRAMES if video else 1, MERGED_SIDE, MERGED_SIDE
+    # Where the latent ends inside a token, its last frame, row or column is repeated.
+    frame, row, column = (
+        np.arange(count * step).clip(max=size - 1).reshape(count, step)
+        for count, step, size in zip(Seen.count(latent[0], latent[1:]), merged, latent, strict=True)
+    )
+    return frame[:, None, None, :, None, None], row[:, None, None, :, None], column[:, None, None, :]
 
 
 @dataclass(frozen=True)
@@ -119,11 +123,18 @@ class Drawn:
         return np.repeat((np.array(last) + 1) * per_frame, per_frame)[: self.length].clip(max=self.length)
 
     def fields(self) -> Fields:
-        areas = np.array([height * width for height, width in (*self.grids, self.grids[-1])])
-        scale = np.tile(np.repeat(np.arange(len(areas)), areas), self.frames)[: self.length]
-        weight = np.append(np.sqrt(areas[-1] / areas[:-1]), 0).astype(np.float32)[scale]
+        length = self.length
+        scale, weight = (column[:length] for column in _scales(self.grids, self.frames))
         values = {"inputs": self.inputs, "bits": self.bits, "scale": scale, "weight": weight}
-        return {f"drawn/{self.level}": (0, values | {"video": np.full(self.length, int(self.video))})}
+        return {f"drawn/{self.level}": (0, values | {"video": np.full(length, int(self.video))})}
+
+
+@lru_cache(maxsize=256)
+def _scales(grids: tuple[Grid, ...], frames: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each row of that many closed frames, the number of its scale and its weight in the loss."""
+    areas = np.array([height * width for height, width in (*grids, grids[-1])])
+    scale = np.tile(np.repeat(np.arange(len(areas)), areas), frames)
+    return scale, np.append(np.sqrt(areas[-1] / areas[:-1]), 0).astype(np.float32)[scale]
 
 
 @dataclass(frozen=True)

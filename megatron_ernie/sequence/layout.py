@@ -17,6 +17,7 @@ __all__ = ["Piece", "batch_from_tokens", "lay_out"]
 
 class Placed(NamedTuple):
     part: Part
+    length: int
     sequence: int
     row: int
     document_end: int
@@ -61,11 +62,14 @@ def count_indices(part: Part) -> int:
 def _place(documents: Sequence[Piece | Document], sequence: int) -> Iterator[Placed]:
     row = 0
     for document in documents:
-        parts = [document] if isinstance(document, Piece) else document
-        end, index = row + sum(part.length for part in parts), 0
-        for part in parts:
-            yield Placed(part, sequence, row, end, index)
-            row, index = row + part.length, index + count_indices(part)
+        parts = (document,) if isinstance(document, Piece) else document
+        lengths = [part.length for part in parts]
+        end, index = row + sum(lengths), 0
+        for part, length in zip(parts, lengths, strict=True):
+            yield Placed(part, length, sequence, row, end, index)
+            row += length
+            if row < end:
+                index += count_indices(part)
 
 
 def _text(placed: Sequence[Placed], real: np.ndarray, mtp_depth: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -73,7 +77,7 @@ def _text(placed: Sequence[Placed], real: np.ndarray, mtp_depth: int) -> tuple[n
     pieces = [each.part for each in placed if isinstance(each.part, Piece)]
     if any(len(piece.tokens) < piece.length + piece.trained for piece in pieces):
         raise ValueError("A piece needs a token for each position and, if it is trained, one more as its last target.")
-    lengths = np.array([each.part.length for each in placed], np.int64)
+    lengths = np.array([each.length for each in placed], np.int64)
     sizes = np.array([len(each.part.tokens) if isinstance(each.part, Piece) else 0 for each in placed], np.int64)
     trained = np.array([isinstance(each.part, Piece) and each.part.trained for each in placed], bool)
 
@@ -92,7 +96,7 @@ def _text(placed: Sequence[Placed], real: np.ndarray, mtp_depth: int) -> tuple[n
 def _geometry(placed: Sequence[Placed], real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Positions and intervals. Only a generated video needs a second interval: what follows it sees all its frames."""
     lengths, indices, ends = (
-        np.array([(each.part.length, each.start, each.document_end) for each in placed], np.int64).reshape(-1, 3).T
+        np.array([(each.length, each.start, each.document_end) for each in placed], np.int64).reshape(-1, 3).T
     )
     index = _spread(np.repeat(indices, lengths) + _offsets(lengths), real)
     positions = np.stack([index] * 3, axis=-1, dtype=np.float32)
@@ -100,9 +104,9 @@ def _geometry(placed: Sequence[Placed], real: np.ndarray) -> tuple[np.ndarray, n
     intervals = np.zeros((*real.shape, 1 + has_video, 2), np.int32)
     intervals[..., 0, 0] = np.arange(real.shape[1]) * real
     intervals[..., 0, 1] = _spread(np.repeat(ends, lengths), real)
-    for part, sequence, row, document_end, start in placed:
+    for part, length, sequence, row, document_end, start in placed:
         if isinstance(part, Seen | Drawn):
-            rows, (coordinates, block_starts) = slice(row, row + part.length), _blocks(tuple(part.blocks))
+            rows, (coordinates, block_starts) = slice(row, row + length), _blocks(tuple(part.blocks))
             positions[sequence, rows] = start + coordinates
             intervals[sequence, rows, 0, 0] = row + block_starts
             if isinstance(part, Drawn) and part.frames > 1:
@@ -124,7 +128,7 @@ def _blocks(blocks: tuple[tuple[int, Grid], ...]) -> tuple[np.ndarray, np.ndarra
 
 def _media(placed: Sequence[Placed], length: int) -> dict[str, Media]:
     kinds: dict[str, dict[str, list[np.ndarray]]] = {}
-    for part, sequence, row, *_ in placed:
+    for part, _, sequence, row, _, _ in placed:
         for kind, (first, values) in {}.items() if isinstance(part, Piece) else part.fields().items():
             rows = sequence * length + row + first + np.arange(len(next(iter(values.values()))))
             for name, value in {"rows": rows, **values}.items():

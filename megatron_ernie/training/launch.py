@@ -162,7 +162,7 @@ class Launch:
 
     def _stream(self, stage: Stage) -> Stream:
         config, stages = self.config, self.recipe.stages
-        earlier = [(each.positions, each.mixture) for each in stages[: stage.number]]
+        earlier = [(each.positions, each.seq_len, each.mixture) for each in stages[: stage.number]]
         longest = max(each.seq_len for each in stages)
         try:
             return self.data.train_stream(

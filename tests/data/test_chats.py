@@ -188,3 +188,21 @@ def test_a_request_with_tools_has_the_turns_of_the_same_chat_in_a_file(tmp_path)
     turns = Request(messages=line["messages"][:-1], tools=line["tools"]).turns()
     assert [role for role, _ in turns] == ["tools", "user", "fields", "assistant", "fields", "tool"]
     assert tuple(part for turn in turns for part in turn.parts) == record.parts[:-1]
+
+
+def test_a_later_start_reads_chats_again_only_to_find_the_media_that_they_name(tmp_path, monkeypatch):
+    def write(name, content):
+        messages = [{"role": "user", "content": content}, {"role": "assistant", "content": "yes"}]
+        (tmp_path / name).write_text(json.dumps({"messages": messages}))
+        return tmp_path / name
+
+    def names(path):
+        return [each.key for each in corpus(path)._entries.everything().catalogs]
+
+    picture(tmp_path / "a.png", 1)
+    plain, pictured = write("plain.jsonl", "well?"), write("pictured.jsonl", [{"path": "a.png"}, "red?"])
+    before = names(plain), names(pictured)
+    picture(tmp_path / "a.png", 2)
+    assert names(pictured) != before[1]
+    monkeypatch.delattr("megatron_ernie.data.indexing.catalog.files_behind")
+    assert names(plain) == before[0]

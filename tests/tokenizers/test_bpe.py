@@ -5,6 +5,8 @@ import sys
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from megatron_ernie._native import split_text
@@ -55,6 +57,18 @@ def test_every_string_round_trips_without_special_tokens(tokenizer, seeds):
     for text, ids in zip(TEXTS, encode_each(tokenizer, TEXTS, seeds), strict=True):
         assert tokenizer.decode([tokenizer.start_id, *ids, tokenizer.end_id]) == text
         assert not {tokenizer.start_id, tokenizer.end_id} & set(ids)
+
+
+FRAGMENTS = st.one_of(st.text(max_size=12), st.sampled_from([*AWKWARD, CHINESE, " the function", "\r\n"]))
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@given(st.lists(st.tuples(st.lists(FRAGMENTS, max_size=6).map("".join), st.integers(0, 2**64 - 1)), max_size=5))
+def test_any_texts_round_trip_with_any_seeds(tokenizer, cases):
+    texts, seeds = [text for text, _ in cases], [seed for _, seed in cases]
+    for encoded in encode_each(tokenizer, texts), encode_each(tokenizer, texts, seeds):
+        assert list(map(tokenizer.decode, encoded)) == texts
+        assert not {tokenizer.start_id, tokenizer.end_id} & {token for ids in encoded for token in ids}
 
 
 def test_lone_surrogates_decode_as_replacement_characters(tokenizer):

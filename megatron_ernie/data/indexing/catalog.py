@@ -5,9 +5,9 @@ A catalog is the only thing in the cache that holds paths. It stands for as long
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,8 +18,9 @@ from megatron_ernie.data.cache import Advance, Job, Manifest, Report, provide
 from megatron_ernie.data.damage import Damage
 from megatron_ernie.data.draws import DRAWS, draw, text_draw
 from megatron_ernie.data.indexing.stamps import stamp_groups
+from megatron_ernie.data.reading.formats import Format, format_of
 from megatron_ernie.data.reading.records import Record, files_behind, read_records
-from megatron_ernie.errors import OnDamage, skipping
+from megatron_ernie.errors import DamagedRecordError, OnDamage, skipping
 from megatron_ernie.media.file import Header, MediaFile
 from megatron_ernie.sequence.shapes import Modality
 
@@ -33,7 +34,8 @@ class Item(NamedTuple):
     """Of its bytes."""
 
 
-class Described(NamedTuple):
+@dataclass(frozen=True)
+class Described:
     """A record with what its files hold. A pair always has a caption, which may be empty."""
 
     parts: tuple[str | Item, ...]
@@ -46,7 +48,7 @@ class Described(NamedTuple):
     def items(self) -> list[Item]:
         return [part for part in self.parts if isinstance(part, Item)]
 
-    @property
+    @cached_property
     def draw(self) -> int:
         parts = [part if isinstance(part, str) else part.draw for part in self.parts]
         return draw(self.paired, self.speaker, parts, *map(list, self.turns))
@@ -122,7 +124,7 @@ class Catalog:
 
 def open_catalogs(paths: Sequence[Path], cache: Path, report: Report) -> list[Catalog]:
     """Of paths in `RECORD_FORMATS`. Those that the cache lacks are built, which reads every file."""
-    groups = stamp_groups(paths, files_behind)
+    groups = stamp_groups(paths, partial(_files_behind, cache))
     jobs = [Job(cache / "catalogs" / stamp, size, partial(_fill, own, size)) for own, stamp, size in groups]
     folders = provide(jobs, report)
     return [Catalog(each, Damage(**each.manifest["damage"]), **each.manifest["summary"]) for each in folders]
@@ -131,6 +133,21 @@ def open_catalogs(paths: Sequence[Path], cache: Path, report: Report) -> list[Ca
 def file_draw(file: MediaFile) -> int:
     with file.open() as source:
         return int.from_bytes(hashlib.file_digest(source, "sha256").digest()[:8])  # type: ignore[call-overload]
+
+
+def _files_behind(cache: Path, path: Path) -> Iterable[Path]:
+    """Most files of chats name no media. It takes reading them to know, so the cache remembers it."""
+
+    def look(*_: object) -> Manifest:
+        damage: list[DamagedRecordError] = []  # It may be a missing file, which could still come.
+        parts = (part for record in read_records(path, damage.append) for part in record.parts)
+        return {"is_alone": all(isinstance(part, str) and not damage for part in parts) and not damage}
+
+    if format_of(path) is not Format.JSON_LINES:
+        return files_behind(path)
+    (own,) = stamp_groups([path], lambda each: [each])
+    (known,) = provide([Job(cache / "chats" / own.stamp, 1, look)])
+    return [path] if known.manifest["is_alone"] else files_behind(path)
 
 
 def _fill(paths: Sequence[Path], left: int, draft: Path, advance: Advance) -> Manifest:

@@ -42,7 +42,9 @@ class Drawing(NamedTuple):
 
 def text(ids: Sequence[int] | np.ndarray, start_id: int, end_id: int, trained: bool = True) -> Piece:
     """A whole text part, of len(ids) + 1 positions. A prompt is not `trained`, and one that is dropped has no ids."""
-    return Piece(np.concatenate([[start_id], np.asarray(ids, np.int64), [end_id]]), len(ids) + 1, trained)
+    tokens = np.empty(len(ids) + 2, np.int64)
+    tokens[0], tokens[1:-1], tokens[-1] = start_id, ids, end_id
+    return Piece(tokens, len(ids) + 1, trained)
 
 
 def seen(encoded: np.ndarray, shape: VisionShape, video: bool) -> Seen:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,8 @@ from megatron_ernie.data.draws import DRAWS, draws
 from megatron_ernie.data.indexing.encoded import Store, Wanted
 from megatron_ernie.data.indexing.media import AUDIO, CHAT, INTERLEAVED, TEXT, VIDEO, MediaShard, part_type
 from megatron_ernie.data.streaming import compose
+from megatron_ernie.data.streaming.media_tape import Pick
 from megatron_ernie.data.streaming.plan import Plan, Step
-from megatron_ernie.data.streaming.windows import Pick
 from megatron_ernie.sequence.document import Document, Heard, Part, Piece, Spoken
 
 
@@ -23,7 +24,7 @@ class Outline(NamedTuple):
     parts: np.ndarray
     steps: list[Step]
     seeds: list[int]
-    """One for each step."""
+    """At least one for each step."""
     voice: Wanted | None
 
     def wanted(self) -> Iterator[Wanted]:
@@ -50,19 +51,10 @@ class Composer:
 
         A document with a damaged file is left out.
         """
-        planned = iter(_plan([pick for picks in sequences for pick in picks]))
-        outlines = [[self._outline(pick, *next(planned)) for pick in picks] for picks in sequences]
+        outlined = _outline([pick for picks in sequences for pick in picks], self.voice_dropout)
+        outlines = [list(islice(outlined, len(picks))) for picks in sequences]
         arrays = iter(self.store.fetch([each for row in outlines for outline in row for each in outline.wanted()]))
         return [self._sequence(row, arrays, level) for row in outlines]
-
-    def _outline(self, pick: Pick, shard: MediaShard, parts: np.ndarray, steps: list[Step]) -> Outline:
-        source, selection = pick.source, pick.source.selection
-        chance, choice, *seeds = draws(pick.seed, np.arange(len(steps) + 2)).tolist()
-        voice = None
-        has_voice = selection.group == AUDIO and steps[-1].generated and chance >= self.voice_dropout * DRAWS
-        if has_voice and (clip := source.other_clip(parts[0], choice)) and steps[-1].variant < clip[0].variants:
-            voice = Wanted(clip[0], clip[0].record(clip[1])[0], steps[-1].variant)
-        return Outline(shard, parts, steps, seeds, voice)
 
     def _sequence(
         self, outlines: Sequence[Outline], arrays: Iterator[np.ndarray | None], level: float
@@ -106,6 +98,18 @@ class Composer:
         is_prompt = step.dropped or (is_followed and group != INTERLEAVED)
         whole = compose.text(ids, tokenizer.start_id, tokenizer.end_id)
         return Piece(whole.tokens[step.begin :], step.length, not is_prompt)
+
+
+def _outline(picks: Sequence[Pick], voice_dropout: float) -> Iterator[Outline]:
+    planned = _plan(picks)
+    keys = np.array([pick.seed for pick in picks], np.uint64)
+    drawn = draws(keys[:, None], np.arange(2 + max((len(steps) for *_, steps in planned), default=0))).tolist()
+    for (source, *_), (shard, parts, steps), (chance, choice, *seeds) in zip(picks, planned, drawn, strict=True):
+        voice = None
+        has_voice = source.selection.group == AUDIO and steps[-1].generated and chance >= voice_dropout * DRAWS
+        if has_voice and (clip := source.other_clip(parts[0], choice)) and steps[-1].variant < clip[0].variants:
+            voice = Wanted(clip[0], clip[0].record(clip[1])[0], steps[-1].variant)
+        yield Outline(shard, parts, steps, seeds, voice)
 
 
 def _plan(picks: Sequence[Pick]) -> list[tuple[MediaShard, np.ndarray, list[Step]]]:

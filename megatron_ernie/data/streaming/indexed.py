@@ -12,6 +12,7 @@ from megatron_ernie.data.indexing.shard import Shard
 from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.data.streaming.classes import MediaClass, Selection, open_classes
 from megatron_ernie.data.streaming.documents import Composer
+from megatron_ernie.data.streaming.media_tape import MediaShare, MediaTape
 from megatron_ernie.data.streaming.mixture import (
     Ingredient,
     Source,
@@ -21,10 +22,10 @@ from megatron_ernie.data.streaming.mixture import (
     names_classes,
     weigh_classes,
 )
-from megatron_ernie.data.streaming.packing import MixedText, Tape, TextShare
 from megatron_ernie.data.streaming.plan import Rules
 from megatron_ernie.data.streaming.stream import Shape, TrainStream, ValidStream
-from megatron_ernie.data.streaming.windows import MediaShare, MediaTape, Windows
+from megatron_ernie.data.streaming.text_tape import MixedText, TextShare, TextTape
+from megatron_ernie.data.streaming.windows import Windows
 from megatron_ernie.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -85,32 +86,33 @@ class IndexedCorpus:
         mtp_depth: int,
         seed: int,
         weights: Weights | None = None,
-        earlier: Sequence[tuple[int, Weights | None]] = (),
+        earlier: Sequence[tuple[int, int, Weights | None]] = (),
         longest: int | None = None,
     ) -> TrainStream:
         """One stage's samples, which count from 0. An entry that `weights` lacks or gives 0 is off.
 
-        `earlier` has the positions and the weights of the stages before, so that each class goes on about where they
+        `earlier` has the positions, `seq_len` and weights of the stages before, so that each class goes on where they
         stopped. Text is shuffled in runs of `longest` positions. Give every stage the longest `seq_len` of them all:
         otherwise each length has an order of its own, and a stage meets again some of the text that was trained.
         """
         taken: Counter[tuple[int, str]] = Counter()
-        for positions, earlier_weights in earlier:
-            for each in self.mixture(seq_len, earlier_weights):
-                taken[each.source.number, each.name] += int(positions * each.share)
-        texts, media = [], []
-        for each in self.mixture(seq_len, weights):
-            number, first = each.source.number, taken[each.source.number, each.name]
+        for positions, length, own in earlier:
+            mixed = self.mixture(length, own)
+            windows = _windows(mixed, length, seed, taken)
+            for each in mixed:
+                taken[each.key] += int(positions * each.share * (windows.fill if windows else 1))
+        mixed, run = self.mixture(seq_len, weights), max(seq_len, longest or 0)
+        texts = []
+        for each in mixed:
             if each.media:
                 _check_fit(each.media, each.label, is_needed=True)
-                media.append(MediaShare(MediaTape(each.media, draw(seed, number, each.name)), each.share, first))
             else:
-                tape = Tape(each.source.variants, max(seq_len, longest or 0), draw(seed, number))
-                texts.append(TextShare(tape, each.share, first))
-        windows = Windows(media, seq_len) if media else None
+                tape = TextTape(each.source.variants, run, draw(seed, each.source.number))
+                texts.append(TextShare(tape, each.share, taken[each.key]))
+        windows = _windows(mixed, seq_len, seed, taken)
         if windows and windows.fill < POOR_FILL:
             message = "Sequences of %d positions are only %.0f%% full, as records stay whole. Longer ones waste less."
-            log.warning(message, seq_len, 100 * windows.fill)
+            log.warning(message, seq_len, 100 * float(windows.fill))
         noise = {key: getattr(self.settings, key) for key in ("bit_flips", "hidden_frames", "voice_dropout")}
         shape = self._shape(seq_len, mtp_depth)
         return TrainStream(MixedText(texts, seq_len), windows, shape, replace(self.composer, **noise))
@@ -125,6 +127,15 @@ class IndexedCorpus:
     def _shape(self, seq_len: int, mtp_depth: int) -> Shape:
         tokenizer = self.composer.store.tokenizers.text
         return Shape(seq_len, mtp_depth, tokenizer.start_id, tokenizer.end_id)
+
+
+def _windows(mixed: Sequence[Ingredient], seq_len: int, seed: int, taken: Counter[tuple[int, str]]) -> Windows | None:
+    shares = [
+        MediaShare(MediaTape(each.media, draw(seed, *each.key)), each.share, taken[each.key])
+        for each in mixed
+        if each.media and each.positions
+    ]
+    return Windows(shares, seq_len) if shares else None
 
 
 def _check_fit(media: MediaClass, label: str, is_needed: bool) -> None:

@@ -49,6 +49,11 @@ class Ingredient(NamedTuple):
         return self.media.name if self.media else "text"
 
     @property
+    def key(self) -> tuple[int, str]:
+        """The same in every stage."""
+        return self.source.number, self.name
+
+    @property
     def label(self) -> str:
         return f"{self.name} of {self.source.name or self.source.path}"
 

@@ -100,7 +100,7 @@ class Plan:
 
     def documents(self, first: int) -> list[list[Step]]:
         """What the record at row `first` becomes. There is none where it could only fit by losing its meaning."""
-        steps, group = self._steps(first), self._parts["group"][first]
+        steps, group = self._steps(first), self._parts["group"].item(first)
         if _needs(steps, group) > self._seq_len:
             return []
         if group >= CHAT:
@@ -113,7 +113,7 @@ class Plan:
         return [[Step() if caption.dropped else caption, media.shortened(self._seq_len - caption.length)]]
 
     def _steps(self, first: int) -> list[Step]:
-        return list(map(Step._make, self._rows[first : first + self._parts["count"][first]].tolist()))
+        return list(map(Step._make, self._rows[first : first + self._parts["count"].item(first)].tolist()))
 
     @cached_property
     def _rows(self) -> np.ndarray:

@@ -9,10 +9,12 @@ import numpy as np
 
 from megatron_ernie.data.draws import draws, spread
 from megatron_ernie.data.indexing.shard import Shard
+from megatron_ernie.data.streaming.bins import spread_evenly
 from megatron_ernie.data.streaming.classes import MediaClass
 from megatron_ernie.data.streaming.documents import Composer
-from megatron_ernie.data.streaming.packing import MixedText, Span, Tape, take_turns
-from megatron_ernie.data.streaming.windows import Pick, Windows, spread_evenly
+from megatron_ernie.data.streaming.media_tape import Pick
+from megatron_ernie.data.streaming.text_tape import MixedText, Span, TextTape, take_turns
+from megatron_ernie.data.streaming.windows import Windows
 from megatron_ernie.sequence.batch import Batch, Tally
 from megatron_ernie.sequence.document import Document, Piece
 from megatron_ernie.sequence.layout import lay_out
@@ -73,8 +75,9 @@ class Stream(ABC):
         tokens, first, size, begin, end = span
         reach = end + self._shape.mtp_depth
         ids = tokens[first + max(begin - 1, 0) : first + min(reach, size)]
+        parts = (self._start, ids, self._end)[begin > 0 : 2 + (reach > size)]
         # Always a copy: a view would keep its shard's file open.
-        return Piece(np.concatenate([*[self._start] * (begin == 0), ids, *[self._end] * (reach > size)]), end - begin)
+        return Piece(np.concatenate(parts), end - begin)
 
 
 class TrainStream(Stream):
@@ -107,7 +110,7 @@ class ValidStream(Stream):
         composer: Composer | None = None,
     ) -> None:
         super().__init__(shape, composer if classes else None)
-        self._tape = Tape([shards], shape.seq_len, seed=0)
+        self._tape = TextTape([shards], shape.seq_len, seed=0)
         self._positions = sum(shard.positions for shard in shards)
         self._text_sequences = -(-self._positions // shape.seq_len)
         self._media, self._leading = _pack_all(classes, shape.seq_len)

@@ -1,26 +1,23 @@
 """Packs media documents, which cannot be cut, into numbered sequences, any of which is found in constant time.
 
-Each class is an endless tape of shuffled epochs. The stream is divided into windows of some sequences, and window n
-takes from each tape the documents whose middle lies in its n-th stretch. They are spread over the window's sequences,
-largest first, and text fills the gaps. So the text before a window is all positions before it minus the media's,
-and a window is packed knowing nothing of the others.
+The stream is divided into windows of some sequences, and window n takes from each class's tape the documents whose
+middle lies in its n-th stretch. They are spread over the window's sequences, and text fills the gaps. So the text
+before a window is all positions before it minus the media's, and a window is packed knowing nothing of the others.
 
 No window of a useful size is sure to fit. One that does not gets further sequences, which go with some of its samples.
 """
 
-import heapq
-from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import lru_cache
-from itertools import accumulate
 from math import hypot
 from typing import NamedTuple
 
 import numpy as np
 
-from megatron_ernie.data.draws import draw, draws, spread
-from megatron_ernie.data.streaming.classes import MediaClass
+from megatron_ernie.data.draws import spread
+from megatron_ernie.data.streaming.bins import pack_tightly, spread_evenly
+from megatron_ernie.data.streaming.media_tape import MediaShare, Pick
 
 WINDOW_DOCUMENTS = 256
 """A window has room for about this many of the longest documents, so that one more or less hardly matters."""
@@ -28,73 +25,6 @@ WINDOW_SEQUENCES = (16, 256)
 TRIAL_WINDOWS = 6
 LONG_SEQUENCE = 8192
 """From this length on, half of the text has sequences to itself. Otherwise no text would ever be that long."""
-
-
-_RANKS, _SEEDS = 2**61, 2**62
-"""Where the draws for documents begin among those of an epoch."""
-
-
-class Pick(NamedTuple):
-    """A document in the stream."""
-
-    source: MediaClass
-    turn: int
-    row: int
-    """In the turn's table."""
-    seed: int
-
-
-class MediaTape:
-    """An epoch shuffles the blocks of its turn's table, and the documents within each."""
-
-    def __init__(self, source: MediaClass, seed: int) -> None:
-        self.source, self._seed = source, seed
-        self._edges = [0, *accumulate(source.totals)]
-        self._order = lru_cache(maxsize=2)(self._shuffle_blocks)
-
-    def take(self, begin: int, end: int) -> tuple[np.ndarray, list[int], int]:
-        """The documents whose middle is in [begin, end), their lengths, and the position at which they start.
-
-        The documents are uint64 [3, documents]: the turn, row and seed of a `Pick`.
-        """
-        picks: list[np.ndarray] = []
-        sizes: list[int] = []
-        start = None
-        while start is None or begin < end:
-            rounds, rest = divmod(begin, self._edges[-1])
-            turn = bisect_right(self._edges, rest) - 1
-            base, key = begin - rest + self._edges[turn], draw(self._seed, rounds, turn)
-            low, high = begin - base, min(end - base, self.source.totals[turn])
-            rows, edges = self._around(turn, key, low, high)
-            first, last = ((edges[:-1] + edges[1:] - 1) // 2).searchsorted([low, high]).tolist()
-            start = base + int(edges[first]) if start is None else start
-            rows = rows[first:last]
-            picks.append(np.array([np.full(len(rows), turn), rows, draws(key, _SEEDS + rows)], np.uint64))
-            sizes += np.diff(edges[first : last + 1]).tolist()
-            begin = base + high
-        return np.hstack(picks), sizes, start
-
-    def _around(self, turn: int, key: int, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
-        """The documents in the blocks that hold the epoch's positions [low, high), and the n + 1 edges between them."""
-        size, order, edges = self._order(turn, key)
-        first = edges.searchsorted(low, "right") - 1
-        rows = order[first : edges.searchsorted(high), None] * size + np.arange(size)
-        rows = np.take_along_axis(rows, draws(key, _RANKS + rows).argsort(axis=1), axis=1)
-        rows = rows[rows < self.source.counts[turn]]
-        return rows, np.append(0, self.source.lengths(turn, rows)).cumsum() + edges[first]
-
-    def _shuffle_blocks(self, turn: int, key: int) -> tuple[int, np.ndarray, np.ndarray]:
-        size, positions = self.source.blocks(turn)
-        order = draws(key, np.arange(len(positions))).argsort()
-        return size, order, np.append(0, positions[order]).cumsum()
-
-
-class MediaShare(NamedTuple):
-    tape: MediaTape
-    share: Fraction
-    """Of all positions, text included."""
-    first: int
-    """The position on its tape at which this stage begins."""
 
 
 class Packed(NamedTuple):
@@ -126,9 +56,9 @@ class Windows:
         self._window = lru_cache(maxsize=4)(self._pack)
 
     @property
-    def fill(self) -> float:
+    def fill(self) -> Fraction:
         """The share of the positions that are not padding."""
-        return self._size / (self.sequences * self._seq_len)
+        return Fraction(self._size, self.sequences * self._seq_len)
 
     def sample(self, number: int) -> list[Packed]:
         """One sequence, or seldom more."""
@@ -200,39 +130,7 @@ class Windows:
             sequences = spread_evenly(lengths, self.sequences - spared, self._seq_len)
             if len(sequences) + spared == self.sequences:
                 return [*([] for _ in range(spared)), *sequences]
-        return _pack_tightly(lengths, self.sequences, self._seq_len)
-
-
-def spread_evenly(lengths: Sequence[int], sequences: int, seq_len: int) -> list[list[int]]:
-    """Each document, largest first, goes to the emptiest sequence, or to a further one if it does not fit there."""
-    placed: list[list[int]] = [[] for _ in range(sequences)]
-    used = [(0, sequence) for sequence in range(sequences)]
-    for number in _largest_first(lengths):
-        if used[0][0] + lengths[number] > seq_len:
-            heapq.heappush(used, (0, len(placed)))
-            placed.append([])
-        filled, sequence = used[0]
-        heapq.heapreplace(used, (filled + lengths[number], sequence))
-        placed[sequence].append(number)
-    return placed
-
-
-def _pack_tightly(lengths: Sequence[int], sequences: int, seq_len: int) -> list[list[int]]:
-    """Each document, largest first, goes to the fullest sequence that has room. With none, it opens a further one."""
-    placed: list[list[int]] = [[] for _ in range(sequences)]
-    rooms = [(seq_len, sequence) for sequence in range(sequences)]
-    for number in _largest_first(lengths):
-        if (tightest := bisect_left(rooms, (lengths[number], 0))) == len(rooms):
-            rooms.append((seq_len, len(placed)))
-            placed.append([])
-        room, sequence = rooms.pop(tightest)
-        insort(rooms, (room - lengths[number], sequence))
-        placed[sequence].append(number)
-    return placed
-
-
-def _largest_first(lengths: Sequence[int]) -> list[int]:
-    return sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+        return pack_tightly(lengths, self.sequences, self._seq_len)
 
 
 def _wrap(begin: int, length: int, count: int) -> Iterator[tuple[int, int]]:

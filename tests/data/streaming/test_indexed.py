@@ -1,6 +1,8 @@
 """Streams of text and media together."""
 
+import gc
 import json
+import os
 import subprocess
 import sys
 from collections import Counter
@@ -167,20 +169,27 @@ def test_a_stage_goes_on_in_the_text_where_the_last_stopped_even_at_another_leng
     paths = [str(write_jsonl(tmp_path / f"{n}.jsonl", unique_texts(600, first=1000 + 20_000 * n))) for n in range(2)]
     indexed, weights = index([{"path": path, "weight": 1} for path in paths]), {paths[0]: 3, paths[1]: 1}
     first = indexed.train_stream(16, 0, 0, weights, longest=64).batch(range(400))
-    second = indexed.train_stream(64, 0, 0, earlier=[(6400, weights)], longest=64).batch(range(100))
+    second = indexed.train_stream(64, 0, 0, earlier=[(6400, 16, weights)], longest=64).batch(range(100))
     before, after = (set(batch.targets.flatten().tolist()) for batch in (first, second))
     assert len(after) > 5000 and before & after == {END}
 
 
-def test_a_stage_goes_on_in_the_media_where_the_last_stopped(tmp_path):
+@pytest.mark.parametrize("seq_len", [70, 100])
+def test_a_stage_goes_on_in_the_media_where_the_last_stopped_however_full_its_sequences(tmp_path, seq_len):
     path = picture(tmp_path / "a.png", 1)
     lines = (json.dumps({"file_name": path.name, "text": f"{number:03}" * 10}) for number in range(520))
     (tmp_path / "metadata.jsonl").write_text("\n".join(lines))
     indexed = index_media({"path": tmp_path / "metadata.jsonl", "direction": "read"}, media_variants=1)
-    # A window has 128 of these sequences, of two documents each.
-    before = captions(media_documents(indexed.train_stream(70, 0, 0), range(128)))
-    after = captions(media_documents(indexed.train_stream(70, 0, 0, earlier=[(128 * 70, None)]), range(128)))
-    assert min(len(before), len(after)) > 250 and not before & after
+    first = indexed.train_stream(seq_len, 0, 0)
+    window = first._windows.sequences
+    before = captions(media_documents(first, range(window)))
+    second = indexed.train_stream(70, 0, 0, earlier=[(window * seq_len, seq_len, None)])
+    after = captions(media_documents(second, range(128)))
+    assert len(before) > 170 and len(after) > 250 and not before & after
+    # Together they are the beginning of the class's tape, without a gap.
+    unbroken = indexed.train_stream(70, 0, 0)._windows._classes[0].tape.take(0, 35 * (len(before) + len(after)))
+    rows = indexed.mixture(70)[0].media.documents(0).take(unbroken[0][1].astype(int))["row"]
+    assert {text for _, text in before | after} == {f"{row // 2:03}" * 10 for row in rows}
 
 
 def test_each_encoder_is_called_once_a_batch_and_never_again_for_what_is_kept(mixed):
@@ -203,6 +212,19 @@ def test_the_memory_for_encoded_media_is_bounded(mixed):
     for _ in range(2):
         stream.documents(range(4))
     assert tokenizers.vision.calls[0] == 40 and 20 <= tokenizers.vision.calls[1] < 35
+
+
+def test_open_files_and_memory_stay_flat_over_thousands_of_samples(mixed):
+    stream = index_media(mixed, media_variants=1).train_stream(64, 1, 0)
+
+    def usage(first):
+        for sample in range(first, first + 1200, 4):
+            stream.batch(range(20 * sample, 20 * sample + 4))
+        gc.collect()
+        return len(os.listdir("/dev/fd")), sys.getallocatedblocks()  # noqa: PTH208
+
+    (files, blocks), (files_later, blocks_later) = usage(0), usage(1200)
+    assert files_later <= files and blocks_later - blocks < 300
 
 
 def test_media_without_their_tokenizer_are_refused(mixed):

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from megatron_ernie.data.streaming import packing
+from megatron_ernie.data.streaming import text_tape
+from megatron_ernie.training.feed import deal_samples
 from tests.data.support import (
     END,
     FILLER,
@@ -26,7 +27,7 @@ TEXTS = [*unique_texts(120), *unique_texts(3, longest=400, first=9000)]
 def indexed(tmp_path, monkeypatch):
     """Several shards, and windows shorter than the longest documents."""
     monkeypatch.setattr("megatron_ernie.data.indexing.text.BUNDLE_CHARACTERS", 1)
-    monkeypatch.setattr(packing, "WINDOW_SEQUENCES", 8)
+    monkeypatch.setattr(text_tape, "WINDOW_SEQUENCES", 8)
     for part in range(4):
         write_jsonl(tmp_path / f"{part}.jsonl", TEXTS[part::4])
     return index(tmp_path, valid=tmp_path)
@@ -43,6 +44,33 @@ def test_each_epoch_trains_every_position_once_in_a_new_order(indexed, seq_len):
     assert batch.real.all() and batch.weights.all()
     assert all(sorted(epoch) == steps_of(TEXTS) for epoch in epochs)
     assert len(set(map(tuple, epochs))) == 3
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_text_is_trained_once_an_epoch_on_any_ranks_and_across_any_resume(tmp_path, monkeypatch, seed):
+    random = np.random.default_rng(seed)
+    seq_len, global_batch, files, window = random.integers(1, [70, 10, 4, 12]).tolist()
+    monkeypatch.setattr("megatron_ernie.data.indexing.text.BUNDLE_CHARACTERS", 1)
+    monkeypatch.setattr(text_tape, "WINDOW_SEQUENCES", window)
+    texts = unique_texts(random.integers(files, 40), longest=random.integers(1, 150), seed=seed)
+    for part in range(files):
+        write_jsonl(tmp_path / f"{part}.jsonl", texts[part::files])
+    epoch, trained = steps_of(texts), {}
+    steps = -(-2 * len(epoch) // (seq_len * global_batch))
+    resumed = random.integers(steps + 1)
+    for launch in range(resumed), range(resumed, steps):
+        ranks, indexed = random.integers(1, 6), index(tmp_path)
+        for rank in range(ranks):
+            dealt = (
+                deal_samples(range(step * global_batch, (step + 1) * global_batch), ranks, rank) for step in launch
+            )
+            samples = [sample for share in dealt for sample in share]
+            rows = indexed.train_stream(seq_len, 0, seed).batch(samples).split(1)
+            trained |= {sample: steps_in(row) for sample, row in zip(samples, rows, strict=True)}
+
+    assert not trained.pop(-1, [])
+    pairs = [pair for sample in range(steps * global_batch) for pair in trained[sample]]
+    assert sorted(pairs[: len(epoch)]) == sorted(pairs[len(epoch) : 2 * len(epoch)]) == epoch
 
 
 def test_a_late_epoch_is_as_whole_as_the_first(indexed):
@@ -143,7 +171,7 @@ def test_validation_covers_every_position_once_and_pads_only_its_end(indexed, se
 
 
 def test_any_prefix_of_validation_is_a_fair_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "WINDOW_SEQUENCES", 8)
+    monkeypatch.setattr(text_tape, "WINDOW_SEQUENCES", 8)
     paths = [write_jsonl(tmp_path / f"{name}.jsonl", [name * 15] * count) for name, count in (("a", 3000), ("b", 1000))]
     tokens = index(paths[0], valid=paths).valid_stream(32, 0).batch(range(400)).tokens
     for prefix in 8, 20, 100, 400:

@@ -5,7 +5,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from megatron_ernie.data.streaming.windows import MediaShare, MediaTape, Windows
+from megatron_ernie.data.streaming.media_tape import MediaShare, MediaTape
+from megatron_ernie.data.streaming.windows import Windows
 
 
 class Table:

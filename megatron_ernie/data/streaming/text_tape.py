@@ -65,7 +65,7 @@ class _Documents:
         return np.concatenate(parts)
 
 
-class Tape:
+class TextTape:
     """`variants` holds the source's shards once for each dropout variant. Epochs use the variants in turn."""
 
     def __init__(self, variants: Sequence[Sequence[Shard]], length: int, seed: int) -> None:
@@ -125,7 +125,7 @@ class Tape:
 
 
 class TextShare(NamedTuple):
-    tape: Tape
+    tape: TextTape
     share: Fraction
     first: int
     """The position on its tape at which this stage begins."""
