@@ -1,6 +1,6 @@
 """From the entries of a config to the `IndexedCorpus` that streams them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from megatron_ernie.data.cache import INDEX, cache_folder
 from megatron_ernie.data.draws import DRAWS, digest
-from megatron_ernie.data.entries import Entry
+from megatron_ernie.data.entries import Entries, Entry
 from megatron_ernie.data.holdings import Progress, stage
 from megatron_ernie.data.indexing.encoded import MediaEncoder, Store
 from megatron_ernie.data.indexing.media import CHAT, MediaShard, index_media
@@ -46,13 +46,11 @@ class Assembler:
     frame_window: int
     progress: Progress | None
 
-    def assemble(
-        self, training: Callable[[bool], list[Entry]], named: Sequence[Entry], cutoff: int, damaged: int = 0
-    ) -> IndexedCorpus:
-        """`training` is as `Entries.train`. Validation is on the `named` entries, or on what `cutoff` holds out."""
-        entries, tokenizers = training(False), self.encoder.tokenizers
-        indexed = self._index([(each, cutoff) for each in entries] + [(each, DRAWS) for each in named])
-        train, valid = indexed[: len(entries)], indexed[len(entries) :]
+    def assemble(self, entries: Entries) -> IndexedCorpus:
+        """Validation is on `data.valid`, or else on what the cutoff holds out."""
+        cutoff, tokenizers = entries.cutoff, self.encoder.tokenizers
+        indexed = self._index([(each, cutoff) for each in entries.train] + [(each, DRAWS) for each in entries.valid])
+        train, valid = indexed[: len(entries.train)], indexed[len(entries.train) :]
         sources, selections = [each.source() for each in train], _valid_selections(indexed)
         held_out = {index.key: index for each in train for index in each.texts}
         valid_texts = [index for each in valid for index in each.texts]
@@ -60,17 +58,17 @@ class Assembler:
         shares = whole_numbers([source.weight for source in sources if source.weight]) or [1]
         keys = [[index.key for index in each.texts] for each in train]
         media_keys = _media_keys([source.selections for source in sources], tokenizers, self.settings.media_variants)
-        valid_media_keys = _media_keys([selections] if named else [], tokenizers, 1)
+        valid_media_keys = _media_keys([selections] if valid else [], tokenizers, 1)
         return IndexedCorpus(
             sources=sources,
-            by_entry=cache(lambda: [each.source() for each in self._index([(own, cutoff) for own in training(True)])]),
+            by_entry=cache(lambda: [each.source() for each in self._index([(own, cutoff) for own in entries.apart()])]),
             valid=[index.valid for index in (*held_out.values(), *valid_texts)],
             valid_selections=selections,
             composer=Composer(Store(self.encoder, int(self.settings.cache_gib * 2**30)), self.frame_window),
             settings=self.settings,
             fingerprint=digest(INDEX.version, shares, keys, *media_keys),
             valid_fingerprint=digest([index.key for index in valid_texts], *valid_media_keys),
-            damaged=damaged,
+            damaged=entries.all_train.damage.damaged,
         )
 
     def _index(self, entries: Sequence[tuple[Entry, int]]) -> list[_Indexed]:

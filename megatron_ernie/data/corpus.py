@@ -4,17 +4,23 @@ import heapq
 import logging
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING
 
+from megatron_ernie.data.cache import cache_folder
+from megatron_ernie.data.damage import Damage
 from megatron_ernie.data.draws import DRAWS, text_draw
 from megatron_ernie.data.entries import Entries
-from megatron_ernie.data.holdings import Holdings, Progress
+from megatron_ernie.data.holdings import Found, Holdings, Progress, find, stage
 from megatron_ernie.data.indexing.encoded import Encoders, MediaEncoder
+from megatron_ernie.data.indexing.prepared import Prepared
 from megatron_ernie.data.indexing.sources import with_prepared_sources
 from megatron_ernie.data.reading.formats import Format, format_of
+from megatron_ernie.data.reading.megatron import MegatronPair
 from megatron_ernie.data.reading.readers import read_documents
+from megatron_ernie.data.reading.records import read_records
 from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.errors import ignore
 from megatron_ernie.media.file import Header, MediaFile
@@ -31,6 +37,7 @@ log = logging.getLogger(__name__)
 MOST_MEDIA = 2**20
 """`Corpus.media` gives no more files than this."""
 
+_FILES_TO_TRY = 16
 _EXCERPT_CHARACTERS = 2**14
 
 
@@ -39,8 +46,13 @@ class Corpus:
 
     def __init__(self, settings: DataSettings) -> None:
         self._settings = settings = with_prepared_sources(settings)
-        self._entries = Entries(settings)
-        pairs = (path for path in self._entries.texts if format_of(path) is Format.MEGATRON)
+        keys = {entry.path: f"data.{key}" for key in ("valid", "train") for entry in getattr(settings, key)}
+        patterns = dict.fromkeys(entry.path for entry in (*settings.train, *settings.valid))
+        self._found = {pattern: _find(pattern, keys[pattern], settings) for pattern in patterns}
+        folders = {folder.resolve(): folder for found in self._found.values() for folder in found.prepared}
+        self._prepared = {real: Prepared(folder) for real, folder in folders.items()}
+        self._entries: Entries | None = None
+        pairs = (path for found in self._found.values() for path in found.texts if path.suffix.lower() == ".idx")
         self.needs_named_tokenizer = next(pairs, None)
         """The first Megatron file, if any. Its ids mean nothing to a tokenizer that is trained now."""
         if any(source.weight for source in settings.valid):
@@ -48,23 +60,24 @@ class Corpus:
 
     def prepared_tokenizer(self, kind: str) -> Path | None:
         """That of the first prepared folder that was encoded with one, or else of the first that carries one."""
-        folders = sorted(self._entries.prepared.values(), key=lambda each: kind not in each.fingerprints)
+        folders = sorted(self._prepared.values(), key=lambda each: kind not in each.fingerprints)
         return next((each.tokenizers / kind for each in folders if (each.tokenizers / kind).is_dir()), None)
 
-    def survey(self, progress: Progress | None = None) -> None:
-        """The first pass over all files. Whatever needs it makes it, but only this and `index` report on it."""
-        self._entries.survey(progress)
+    def survey(self, progress: Progress | None = None) -> Entries:
+        """The first pass over all files. It is made once, by whatever needs it first."""
+        if self._entries is None:
+            self._entries = Entries(self._settings, self._found, self._prepared, stage(progress, "Reading"))
+        return self._entries
 
     @property
     def modalities(self) -> set[Modality]:
         """Those in `data.train`."""
-        return self._entries.everything().modalities
+        return self.survey().all_train.modalities
 
     def media(self, modality: Modality, valid: bool = False) -> list[tuple[MediaFile, Header]]:
         """Each file once, in an order that follows from the content. Prepared folders have no files to give."""
-        is_named = valid and bool(self._settings.valid)
-        cutoff = DRAWS if is_named else self._entries.cutoff()
-        held = self._entries.everything(is_named)
+        entries = self.survey()
+        held, cutoff = (entries.all_valid, DRAWS) if valid and entries.valid else (entries.all_train, entries.cutoff)
         if not valid and (folder := next((each.folder for each in held.prepared if modality in each.modalities), None)):
             log.warning(
                 "%s is prepared data, so it has no %s files to learn from. Name the raw ones.", folder, modality
@@ -76,11 +89,11 @@ class Corpus:
 
     def sample_texts(self, max_characters: int, seed: int, progress: Progress | None = None) -> Iterator[str]:
         """A random sample of the training text and captions, each source at its weight, long ones in excerpts."""
-        self.survey(progress)
-        groups = [(self._entries.everything(), Fraction(1))]
+        entries = self.survey(progress)
+        groups = [(entries.all_train, Fraction(1))]
         if self._settings.train[0].weight is not None:
-            groups = [(entry.held, entry.weight) for entry in self._entries.train() if entry.weight]
-        random, cutoff, whole = Random(seed), self._entries.cutoff(), sum(weight for _, weight in groups)
+            groups = [(entry.held, entry.weight) for entry in entries.train if entry.weight]
+        random, cutoff, whole = Random(seed), entries.cutoff, sum(weight for _, weight in groups)
         for held, weight in groups:
             yield from _sample(self._texts(held, cutoff), max_characters * weight // whole, random)
 
@@ -94,10 +107,8 @@ class Corpus:
         """Tokenizes whatever text the cache does not hold yet. Media are encoded later, by `encoders` if given."""
         from megatron_ernie.data.assemble import Assembler
 
-        self.survey(progress)
-        entries, encoder = self._entries, MediaEncoder(tokenizers, encoders, self._settings.mirror_images)
-        assembler = Assembler(self._settings, encoder, frame_window, progress)
-        return assembler.assemble(entries.train, entries.valid(), entries.cutoff(), entries.everything().damage.damaged)
+        entries, encoder = self.survey(progress), MediaEncoder(tokenizers, encoders, self._settings.mirror_images)
+        return Assembler(self._settings, encoder, frame_window, progress).assemble(entries)
 
     def _texts(self, held: Holdings, cutoff: int) -> Iterator[str]:
         for file in sorted(held.files, key=lambda file: file.survey.content):
@@ -107,6 +118,19 @@ class Corpus:
         for catalog in sorted(held.catalogs, key=lambda catalog: catalog.key):
             records = (record for record in catalog.records() if record.held >= cutoff)
             yield from (part for record in records for part in record.parts if isinstance(part, str))
+
+
+def _find(pattern: str, key: str, settings: DataSettings) -> Found:
+    """Reads a few files up to their first sound record, so that a wrong key or format is refused at once."""
+    found = find(pattern, key, cache_folder(settings.cache_dir), settings.text_key)
+    for path in found.texts[:_FILES_TO_TRY]:
+        if format_of(path) is Format.MEGATRON:
+            MegatronPair(path)
+        else:
+            any(not text.isspace() for text in Damage().sift(path, partial(read_documents, path, settings.text_key)))
+    for path in found.records[:_FILES_TO_TRY]:
+        any(Damage().sift(path, partial(read_records, path)))
+    return found
 
 
 def _sample(texts: Iterable[str], characters: int, random: Random) -> Iterator[str]:

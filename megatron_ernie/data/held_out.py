@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING
 from megatron_ernie.data.cache import cache_folder
 from megatron_ernie.data.damage import check_stream
 from megatron_ernie.data.draws import DRAWS
-from megatron_ernie.data.entries import Entry
-from megatron_ernie.data.holdings import Holdings, Progress, distinct, find, stage
-from megatron_ernie.data.indexing.catalog import Item, open_catalogs
+from megatron_ernie.data.entries import Entries
+from megatron_ernie.data.holdings import Found, Progress, distinct, find, stage
+from megatron_ernie.data.indexing.catalog import Item
 from megatron_ernie.data.indexing.encoded import MediaEncoder
 from megatron_ernie.data.indexing.prepared import Prepared
 from megatron_ernie.data.indexing.sources import source_paths
-from megatron_ernie.data.indexing.survey import survey_files
 from megatron_ernie.data.indexing.text import TextIndexer
 from megatron_ernie.data.reading.readers import read_documents
 from megatron_ernie.data.reading.tasks import holds_tasks, read_tasks
-from megatron_ernie.data.settings import MAX_DAMAGED, DataSettings, Direction
+from megatron_ernie.data.settings import MAX_DAMAGED, DataSettings, Direction, SourceSettings
 from megatron_ernie.errors import ignore, skipping
 from megatron_ernie.media.file import MediaFile
 
@@ -27,6 +26,8 @@ if TYPE_CHECKING:
     from megatron_ernie.sequence.batch import Batch
     from megatron_ernie.tokenizers.bundle import Tokenizers
     from megatron_ernie.tokenizers.text import TextTokenizer
+
+_KEY = "--data"
 
 
 class HeldOut:
@@ -41,35 +42,31 @@ class HeldOut:
         direction: Direction = "both",
         max_damaged: float = MAX_DAMAGED,
     ) -> None:
-        paths, cache, report = source_paths(patterns, "--data"), cache_folder(cache_dir), stage(progress, "Reading")
-        self.settings = DataSettings.model_validate(
-            {"train": paths, "text_key": text_key, "cache_dir": cache_dir, "max_damaged": max_damaged}
-        )
-        self._direction, self._progress = direction, progress
-        found = [find(path, "--data", cache, text_key) for path in paths]
-        texts, records, prepared = map(distinct, zip(*found, strict=True))
+        found = [find(path, _KEY, cache_folder(cache_dir), text_key) for path in source_paths(patterns, _KEY)]
+        texts, records, folders = map(distinct, zip(*found, strict=True))
         self.tasks = {path: list(read_tasks(path)) for path in records if holds_tasks(path, text_key)}
-        self.texts = list(survey_files([texts], text_key, cache, report).values())
-        catalogs = open_catalogs([path for path in records if path not in self.tasks], cache, report)
-        self.prepared = list(map(Prepared, prepared))
-        self._held = Holdings(self.texts, catalogs, self.prepared)
-        damage = self._held.damage
-        damage.check("--data", max_damaged)
-        damage.warn("--data")
-        self.damaged = damage.damaged
+        # The rest is the one entry of data.valid, in a corpus that has nothing to train on.
+        rest = Found(texts, [path for path in records if path not in self.tasks], folders)
+        entry = SourceSettings(path=_KEY, direction=direction)
+        self._settings = DataSettings.model_construct(
+            train=(), valid=(entry,), text_key=text_key, cache_dir=cache_dir, max_damaged=max_damaged
+        )
+        prepared, self._progress = {folder.resolve(): Prepared(folder) for folder in folders}, progress
+        self._entries = Entries(self._settings, {_KEY: rest}, prepared, stage(progress, "Reading"), _KEY)
+        self._held = held = self._entries.all_valid
+        self.damaged = held.damage.damaged
         """The records that were skipped so far."""
-        self.modalities = self._held.modalities
+        self.modalities = held.modalities
         """Of all but the tasks. Captions count as text."""
-        self.is_plain_text = self.modalities == {"text"} and not any(each.has_chats for each in catalogs)
-        self.is_plain_text &= not any("chat" in each.fingerprints for each in self.prepared)
+        self.is_plain_text = self.modalities == {"text"} and not any(each.has_chats for each in held.catalogs)
+        self.is_plain_text &= not any("chat" in each.fingerprints for each in held.prepared)
 
     def stream(self, tokenizers: "Tokenizers", seq_len: int, frame_window: int = 4) -> "ValidStream | None":
         """What a run validates on when it names the same files in `data.valid`. Tasks are no part of it."""
         from megatron_ernie.data.assemble import Assembler
 
-        assembler = Assembler(self.settings, MediaEncoder(tokenizers), frame_window, self._progress)
-        entry = Entry(0, "--data", None, None, self._direction, self._held)
-        return assembler.assemble(lambda _: [], [entry], 0).valid_stream(seq_len, 0)
+        assembler = Assembler(self._settings, MediaEncoder(tokenizers), frame_window, self._progress)
+        return assembler.assemble(self._entries).valid_stream(seq_len, 0)
 
     def counting(self, batches: Iterable["Batch"]) -> Iterator["Batch"]:
         """The batches of its stream, up to where too many of their records prove damaged."""
@@ -78,7 +75,7 @@ class HeldOut:
             if batch.tally:
                 records, damaged = records + batch.tally.records, damaged + batch.tally.damaged
                 self.damaged += batch.tally.damaged
-                check_stream("--data", records, damaged, self.settings.max_damaged)
+                check_stream(_KEY, records, damaged, self._settings.max_damaged)
             yield batch
 
     def transcripts(self, limit: int | None = None) -> list[tuple[MediaFile, str]]:
@@ -94,12 +91,12 @@ class HeldOut:
 
     def text_size(self, tokenizer: "TextTokenizer") -> tuple[int, int]:
         """The positions of the texts, and their bytes in UTF-8. Those of stored ids are of what they decode to."""
-        raw = [file for file in self.texts if not file.survey.id_range]
-        pairs = [file for file in self.texts if file.survey.id_range]
-        indexer, report = TextIndexer(tokenizer, self.settings), stage(self._progress, "Indexing")
-        tokenized, stored = indexer.index([(raw, [], DRAWS), (pairs, self.prepared, DRAWS)], report)
+        raw = [file for file in self._held.files if not file.survey.id_range]
+        pairs = [file for file in self._held.files if file.survey.id_range]
+        indexer, report = TextIndexer(tokenizer, self._settings), stage(self._progress, "Indexing")
+        tokenized, stored = indexer.index([(raw, [], DRAWS), (pairs, self._held.prepared, DRAWS)], report)
         texts = chain(
-            (text for file in raw for text in read_documents(file.path, self.settings.text_key, ignore)),
+            (text for file in raw for text in read_documents(file.path, self._settings.text_key, ignore)),
             (tokenizer.decode(ids) for index in stored for ids in index.valid.ids()),
         )
         return sum(index.valid.positions for index in (*tokenized, *stored)), sum(len(text.encode()) for text in texts)

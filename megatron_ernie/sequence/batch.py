@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -126,7 +126,8 @@ class Batch:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return replace(self, media=self.media, **{name: change(value) for name, value in self._per_position().items()})
+        changed: dict[str, Any] = {name: change(value) for name, value in self._per_position().items()}
+        return replace(self, **changed)
 
     def _between(self, start: int, stop: int) -> Self:
         length = self.tokens.shape[1]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_ernie.sequence.batch import Batch, Media
+from megatron_ernie.sequence.batch import Batch, Media, Tally
 from megatron_ernie.sequence.document import Document, Drawn, Part, Piece, Seen
 from megatron_ernie.sequence.shapes import Grid
 
@@ -25,7 +25,9 @@ class Placed(NamedTuple):
     """Where its coordinates begin."""
 
 
-def lay_out(sequences: Sequence[Sequence[Piece | Document]], length: int, mtp_depth: int = 0) -> Batch:
+def lay_out(
+    sequences: Sequence[Sequence[Piece | Document]], length: int, mtp_depth: int = 0, tally: Tally | None = None
+) -> Batch:
     """One row of `length` positions for each list of documents, padded at its end. A lone piece is a document.
 
     Positions restart in each document, and no document sees another. Text and sound are causal.
@@ -41,7 +43,7 @@ def lay_out(sequences: Sequence[Sequence[Piece | Document]], length: int, mtp_de
     positions, intervals = _geometry(placed, real)
     arrays = {"tokens": tokens, "positions": positions, "intervals": intervals, "targets": targets, "weights": weights}
     tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-    return Batch(**tensors, real=torch.from_numpy(real), media=_media(placed, length))
+    return Batch(**tensors, real=torch.from_numpy(real), media=_media(placed, length), tally=tally)
 
 
 def batch_from_tokens(token_ids: Tensor, mtp_depth: int = 0) -> Batch:

@@ -197,7 +197,7 @@ def test_a_later_start_reads_chats_again_only_to_find_the_media_that_they_name(t
         return tmp_path / name
 
     def names(path):
-        return [each.key for each in corpus(path)._entries.everything().catalogs]
+        return [each.key for each in corpus(path).survey().all_train.catalogs]
 
     picture(tmp_path / "a.png", 1)
     plain, pictured = write("plain.jsonl", "well?"), write("pictured.jsonl", [{"path": "a.png"}, "red?"])

@@ -140,7 +140,8 @@ def _write_media(draft: Path, records: Sequence[Described], encoder: MediaEncode
                 for (_, row, variant), array in zip(files, encoder.encode(files), strict=True):
                     # A damaged file keeps its place, so that the stream skips it just where it would the raw one.
                     row["damaged"][variant] = array is None
-                    file.write(np.zeros(*encoded_form(row, variant, encoder.tokenizers)) if array is None else array)
+                    form = encoded_form(row, variant, encoder.tokenizers)
+                    file.write((np.zeros(*form) if array is None else array).data)
     return tabulator.summary()
 
 

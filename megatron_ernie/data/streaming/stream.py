@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -47,7 +46,7 @@ class Stream(ABC):
     def batch(self, samples: Sequence[int], level: float = 0.0) -> Batch:
         """On the CPU: a row for each sample number, then any further rows of theirs. The number -1 gives padding."""
         documents, tally = self._load(samples, level)
-        return replace(lay_out(documents, self._shape.seq_len, self._shape.mtp_depth), tally=tally)
+        return lay_out(documents, self._shape.seq_len, self._shape.mtp_depth, tally)
 
     def documents(self, samples: Sequence[int], level: float = 0.0) -> list[list[Piece | Document]]:
         """What each row holds. `level` is the place in the series of vision tokenizers, fractions included."""

@@ -31,7 +31,7 @@ SETTINGS = DataSettings(train="unused")
 
 
 def documents_in(path):
-    surveyed = sorted(corpus(path)._entries.everything().files, key=lambda file: file.survey.content)
+    surveyed = sorted(corpus(path).survey().all_train.files, key=lambda file: file.survey.content)
     texts = [text for file in surveyed for text in read_documents(file.path, "text")]
     files = [file for file in find_files(str(path), "key") if format_of(file) in RECORD_FORMATS]
     return texts + [record for file in files for record in read_records(file)][::-1]
