@@ -179,7 +179,8 @@ def _span(render: Callable[..., str], messages: Messages, number: int, text: str
     # Some templates write an earlier turn differently once others follow it.
     asked = render(messages[:number], asks=True)
     begin = len(asked if text.startswith(asked) else commonprefix([text, head]))  # noqa: RUF071 (not paths)
-    return begin, len(text) - len(commonprefix([text[begin:][::-1], tail[::-1]]))  # noqa: RUF071
+    shared = tail if text.endswith(tail, begin) else commonprefix([text[begin:][::-1], tail[::-1]])  # noqa: RUF071
+    return begin, len(text) - len(shared)
 
 
 def _located(tokenizer: Any, text: str, place: int) -> list[tuple[int, int, int]]:

@@ -31,7 +31,7 @@ def synthesise(spectra: Tensor) -> Tensor:
     """The sound [..., samples] whose spectra are nearest to these."""
     windows = torch.fft.irfft(spectra)
     window = _window(windows.shape[-1] // OVERLAP, windows.dtype, windows.device)
-    return _overlap_add(windows * window) / _overlap_add(window.square().expand(windows.shape[-2:]))
+    return _overlap_add(windows.mul_(window)) / _overlap_add(window.square().expand(windows.shape[-2:]))
 
 
 def refine_phases(magnitudes: Tensor, phases: Tensor, iterations: int) -> Tensor:
@@ -43,8 +43,8 @@ def refine_phases(magnitudes: Tensor, phases: Tensor, iterations: int) -> Tensor
     previous = torch.zeros_like(spectra)
     for _ in range(iterations):
         possible = analyse(synthesise(spectra), (spectra.shape[-1] - 1) // 2)
-        ahead = possible - MOMENTUM / (1 + MOMENTUM) * previous
-        spectra, previous = ahead * (magnitudes / _magnitude(ahead)), possible
+        ahead = possible.sub(previous, alpha=MOMENTUM / (1 + MOMENTUM))
+        spectra, previous = ahead.mul_(magnitudes / _magnitude(ahead)), possible
     return spectra
 
 
@@ -89,10 +89,12 @@ def log_mel(magnitudes: Tensor, bands: int) -> Tensor:
 
 
 def _overlap_add(windows: Tensor) -> Tensor:
-    parts = windows.unflatten(-1, (OVERLAP, -1)).unbind(-2)
-    hops = [F.pad(part, (0, 0, index, OVERLAP - 1 - index)) for index, part in enumerate(parts)]
-    overhang = parts[0].shape[-1] * (OVERLAP - 1) // 2
-    return sum(hops[1:], hops[0]).flatten(-2)[..., overhang:-overhang]
+    first, *others = windows.unflatten(-1, (OVERLAP, -1)).unbind(-2)
+    hops = F.pad(first, (0, 0, 0, OVERLAP - 1))
+    for index, part in enumerate(others, 1):
+        hops.narrow(-2, index, part.shape[-2]).add_(part)
+    overhang = first.shape[-1] * (OVERLAP - 1) // 2
+    return hops.flatten(-2)[..., overhang:-overhang]
 
 
 @cache
