@@ -28,7 +28,7 @@ from megatron_ernie.media.sound import read_sound
 from megatron_ernie.media.write import save_sound
 from megatron_ernie.sequence.shapes import HOP
 from megatron_ernie.tokenizers.audio.codec import AudioCodec
-from megatron_ernie.tokenizers.audio.discriminator import mel_error, resolve
+from megatron_ernie.training.fitting.audio.discriminator import mel_error, resolve
 
 TAKES = 10
 """Of each word, without a reference voice."""

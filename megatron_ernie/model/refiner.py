@@ -15,7 +15,7 @@ from ernie_kernels import rms_norm
 from megatron_ernie.errors import UserError
 from megatron_ernie.model.refiner_settings import RefinerSettings
 from megatron_ernie.tokenizers.network import Network
-from megatron_ernie.tokenizers.vision.layers import Double, Halve, fold, unfold
+from megatron_ernie.tokenizers.vision.layers import Double, Halve, convolve, fold, unfold
 
 DETAIL_UNIT = 20.0
 """Of 255 levels. It gives the detail about the noise's variance."""
@@ -116,12 +116,12 @@ class Block(nn.Module):
         nn.init.zeros_(self.motion.weight)
 
     def forward(self, hidden: Tensor, waves: Tensor) -> Tensor:
-        inner = convolve(self.first, rms_norm(hidden, self.gain, 1e-2))
+        inner = convolve(rms_norm(hidden, self.gain, 1e-2), self.first.weight)
         if inner.shape[1] > 1:
             # From differences, so that an image is a clip that stands still, and each teaches the other.
             changes = F.pad(inner.diff(dim=1), (0, 0, 0, 0, 0, 0, 1, 1))
             inner = inner + self.motion(torch.cat([changes[:, :-1], changes[:, 1:]], -1))
-        return hidden + convolve(self.second, F.silu(inner + self.time(waves)[:, None, None, None]))
+        return hidden + convolve(F.silu(inner + self.time(waves)[:, None, None, None]), self.second.weight)
 
 
 class Stage(nn.ModuleList):
@@ -132,7 +132,3 @@ class Stage(nn.ModuleList):
         for block in self:
             hidden = block(hidden, waves)
         return hidden
-
-
-def convolve(convolution: nn.Conv2d, pictures: Tensor) -> Tensor:
-    return convolution(pictures.flatten(0, 1).movedim(-1, 1)).movedim(1, -1).unflatten(0, pictures.shape[:2])

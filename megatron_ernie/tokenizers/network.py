@@ -3,7 +3,7 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import ClassVar, Generic, Self, TypeVar
+from typing import ClassVar, Generic, Self, TypeVar, cast
 
 import safetensors.torch
 import torch
@@ -30,7 +30,9 @@ class Network(nn.Module, Generic[S]):
 
     def __init__(self, settings: S) -> None:
         super().__init__()
-        self.settings = settings
+        own = {name: getattr(settings, name) for name in self.settings_class.model_fields}
+        self.settings = cast(S, self.settings_class(**own))
+        """Without the keys that a subclass adds, such as those of training."""
 
     @property
     def device(self) -> torch.device:

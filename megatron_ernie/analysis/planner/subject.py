@@ -24,7 +24,7 @@ def complete(config: Config) -> tuple[Config, int]:
     config, tokenizers = adopt_architecture(config, source), config.tokenizers
     mixed = {side for stage in Recipe(config).stages for name in stage.mixture or () for side in name.split(">")}
     shapes = {
-        "vision": tokenizers.vision.architecture.shape,
+        "vision": tokenizers.vision.shape,
         "audio": AudioShape(levels=tokenizers.audio.levels, codebook_size=tokenizers.audio.codebook_size),
     }
     added: dict[str, Settings] = {}

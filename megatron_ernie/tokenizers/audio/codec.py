@@ -47,9 +47,7 @@ class AudioCodec(Network[AudioArchitecture], Encoder):
     settings_class = AudioArchitecture
 
     def __init__(self, settings: AudioArchitecture) -> None:
-        super().__init__(
-            AudioArchitecture(**{name: getattr(settings, name) for name in AudioArchitecture.model_fields})
-        )
+        super().__init__(settings)
         self.shape = AudioShape(levels=settings.levels, codebook_size=settings.codebook_size)
         self.encoder = SoundEncoder(settings.width, settings.layers)
         self.quantiser = ResidualQuantiser(settings.width, settings.levels, settings.codebook_size, settings.code_width)

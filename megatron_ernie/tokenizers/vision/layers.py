@@ -49,13 +49,14 @@ class CausalConvolution(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, values: Tensor) -> Tensor:
-        result = _convolve(values, self.present.weight, self.present.bias)
+        result = convolve(values, self.present.weight, self.present.bias)
         if values.shape[1] == 1:
             return result
-        return result + F.pad(_convolve(values[:, :-1], self.past), (0, 0, 0, 0, 0, 0, 1, 0))
+        return result + F.pad(convolve(values[:, :-1], self.past), (0, 0, 0, 0, 0, 0, 1, 0))
 
 
-def _convolve(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def convolve(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Each frame alone, by a 3 x 3 kernel."""
     pictures = values.flatten(0, 1).permute(0, 3, 1, 2)
     return F.conv2d(pictures, weight, bias, padding=1).permute(0, 2, 3, 1).unflatten(0, values.shape[:2])
 

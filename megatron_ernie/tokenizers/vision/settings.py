@@ -88,7 +88,3 @@ class VisionTokenizerSettings(FitSettings, VisionArchitecture, TokenizerSource):
     """The chance that a picture is decoded from its first scales only, so that these carry most of it."""
     bit_noise: float = Field(default=0.15, ge=0, le=0.5)
     """Half of the pictures have bits flipped, at a rate drawn from 0 to this, so that the decoder forgives errors."""
-
-    @property
-    def architecture(self) -> VisionArchitecture:
-        return VisionArchitecture(**{name: getattr(self, name) for name in VisionArchitecture.model_fields})

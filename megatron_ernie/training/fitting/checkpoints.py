@@ -10,6 +10,7 @@ import safetensors.torch
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import writing
 from megatron_ernie.formats import DamagedError, Format
+from megatron_ernie.parallel.world import World
 from megatron_ernie.training.fitting.learner import Learner
 
 log = logging.getLogger(__name__)
@@ -34,8 +35,16 @@ class FitCheckpoints:
             for old in self._files()[:-KEEP]:
                 old.unlink()
 
-    def load(self) -> int:
-        """Fill the learners from the newest, and return its step. Without any, that is 0."""
+    def resume(self, world: World) -> int:
+        """Fill all ranks' learners from the newest, and return its step. Without any, that is 0."""
+        with world.together():
+            step = self._recover() if world.leads else 0
+        with world.together():
+            step = step if world.leads else self._load()
+        world.agree({"the saved step": step}, "Put run.dir on storage that all nodes share.")
+        return step
+
+    def _load(self) -> int:
         if not (files := self._files()):
             return 0
         record = FITTING.read(files[-1])
@@ -44,17 +53,17 @@ class FitCheckpoints:
             self.tensors[name].copy_(stored.view_as(self.tensors[name]))
         return int(record.content["step"])
 
-    def recover(self) -> int:
-        """As `load`, for the one rank that may write. It sets a damaged newest aside, if there is one before it."""
+    def _recover(self) -> int:
+        """For the one rank that may write. It sets a damaged newest aside, if there is one before it."""
         try:
-            return self.load()
+            return self._load()
         except DamagedError:
             if len(files := self._files()) == 1:
                 raise
         with writing(files[-1]):
             aside = files[-1].rename(self.folder / f"damaged-{files[-1].name}")
         log.warning("%s is damaged. It is now %s, and the one before it is used.", files[-1], aside.name)
-        return self.load()
+        return self._load()
 
     def _files(self) -> list[Path]:
         return sorted(self.folder.glob("step-*.checkpoint"))

@@ -37,6 +37,11 @@ class Job:
     advice: str = ""
     """What else a user can do when the folder holds a training with other settings or data."""
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of a forward pass."""
+        return torch.float32 if self.precision == "fp32" else torch.bfloat16
+
     @cached_property
     def ranks(self) -> Group:
         """All ranks, for tensors on the device."""

@@ -1,11 +1,15 @@
 """A small network with its optimizer, whole on every rank."""
 
+from itertools import compress
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw  # The class would import torch._dynamo, which takes as long as torch itself.
 
 from megatron_ernie.parallel.group import Group
 
-BETAS, WEIGHT_DECAY, CLIP = (0.9, 0.95), 0.01, 1.0
+BETAS, EPSILON, WEIGHT_DECAY, CLIP = (0.9, 0.95), 1e-8, 0.01, 1.0
 
 
 class Learner:
@@ -17,16 +21,13 @@ class Learner:
         self.weights = list(self.named.values())
         sizes = [weight.numel() for weight in self.weights]
         self.gradient = self.weights[0].new_zeros(sum(sizes))
-        groups = [
-            {"params": [weight for weight in self.weights if weight.ndim > 1], "weight_decay": WEIGHT_DECAY},
-            {"params": [weight for weight in self.weights if weight.ndim <= 1], "weight_decay": 0.0},
-        ]
-        self.optimizer = torch.optim.AdamW(groups, betas=BETAS, fused=True)
         for weight, part in zip(self.weights, self.gradient.split(sizes), strict=True):
             weight.grad = part.as_strided(weight.shape, weight.stride())
-            # Made now, and not by the first update, so that a checkpoint always holds the same tensors.
-            moments = {moment: torch.zeros_like(weight) for moment in ("exp_avg", "exp_avg_sq")}
-            self.optimizer.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
+        self.optimizer = {
+            "exp_avg": [torch.zeros_like(weight) for weight in self.weights],
+            "exp_avg_sq": [torch.zeros_like(weight) for weight in self.weights],
+            "step": [torch.zeros((), device=weight.device) for weight in self.weights],
+        }
 
     def backward(self, loss: Tensor, keep_graph: bool) -> None:
         """Take the gradient of this rank's `loss` for this network alone."""
@@ -39,14 +40,20 @@ class Learner:
         self.gradient /= (norm / CLIP).clamp(min=1)
         return norm
 
+    @torch.no_grad()
     def update(self, rate_factor: float) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.lr * rate_factor
-        self.optimizer.step()
+        columns: list[list[Any]] = [self.weights, [weight.grad for weight in self.weights], *self.optimizer.values()]
+        for decays in (True, False):
+            chosen = [(weight.ndim > 1) == decays for weight in self.weights]
+            weights, gradients, means, squares, steps = (list(compress(column, chosen)) for column in columns)
+            adamw(
+                weights, gradients, means, squares, [], steps, fused=True, lr=self.lr * rate_factor, beta1=BETAS[0],
+                beta2=BETAS[1], eps=EPSILON, weight_decay=WEIGHT_DECAY * decays, amsgrad=False, maximize=False,
+            )  # fmt: skip
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors of the network and the optimizer."""
         tensors = {f"network.{name}": tensor for name, tensor in self.network.state_dict().items()}
-        for name, weight in self.named.items():
-            tensors |= {f"optimizer.{name}.{part}": tensor for part, tensor in self.optimizer.state[weight].items()}
+        for part, column in self.optimizer.items():
+            tensors |= {f"optimizer.{name}.{part}": tensor for name, tensor in zip(self.named, column, strict=True)}
         return tensors

@@ -29,7 +29,7 @@ from megatron_ernie.parallel.world import World
 from megatron_ernie.stopping import catch_stop_signals
 from megatron_ernie.tokenizers.fit_settings import MAY_CHANGE, FitSettings
 from megatron_ernie.training.fitting.checkpoints import FitCheckpoints
-from megatron_ernie.training.fitting.job import Item, Job, Step
+from megatron_ernie.training.fitting.job import Job, Step
 from megatron_ernie.training.fitting.learner import Learner
 from megatron_ernie.training.fitting.pool import Data, Pool
 from megatron_ernie.training.folder import hold
@@ -37,8 +37,6 @@ from megatron_ernie.training.records import json_lines
 from megatron_ernie.training.schedule import rate_factor
 from megatron_ernie.training.settings import ScheduleSettings
 from megatron_ernie.training.skips import Skips
-
-__all__ = ["Item", "Job", "Measure", "Step", "evaluate", "fit"]
 
 FINAL_LR_FRACTION = 0.02
 
@@ -59,6 +57,7 @@ def fit(
     discriminator: nn.Module | None = None,
     discriminator_lr: float | None = None,
     facts: Mapping[str, str] | None = None,
+    prepare: Callable[[int], None] | None = None,
 ) -> None:
     """Train `network` in place, on the job's device. Called again, it goes on from the phase's checkpoint.
 
@@ -66,24 +65,23 @@ def fit(
     steps that have one, which all ranks must agree on. Neither gets the other's gradient, so one pass over the fakes
     can serve both. Other names are only recorded. Validation runs in fp32 and in evaluation mode, and is skipped if its
     pool is empty. `facts` are hashes, by names such as "teacher weights", of what else must not change on resuming.
+    `prepare` does what only the steps need. If any are left, it is called first, with the number of those saved.
     """
     world, folder = job.world, job.folder / phase
     # By the name of the loss that each descends.
     learners = {"loss": Learner(network.to(job.device), settings.lr, job.ranks)}
     if discriminator is not None:
         learners["discriminator"] = Learner(discriminator.to(job.device), discriminator_lr or settings.lr, job.ranks)
-    decisive = _facts(job, settings, train, facts or {})
-    checkpoints = FitCheckpoints(folder, learners, decisive, job.advice)
+    checkpoints = FitCheckpoints(folder, learners, _facts(job, settings, train, facts or {}), job.advice)
     with _explained(job), ExitStack() as resources:
         with world.together():
             if world.leads:
                 resources.enter_context(hold(folder))
-                done = checkpoints.recover()
-        with world.together():
-            done = done if world.leads else checkpoints.load()
-        world.agree({"the saved step": done}, "Put run.dir on storage that all nodes share.")
+        done = checkpoints.resume(world)
         with world.together():
             records = [resources.enter_context(json_lines(folder / "metrics.jsonl", done))] if world.leads else []
+            if prepare and done < settings.steps:
+                prepare(done)
         if done:
             job.display.say(f"{phase}: {done:,} of {settings.steps:,} steps are saved in {folder}")
         size, numbers = settings.global_batch, range(done + 1, settings.steps + 1)
@@ -96,7 +94,7 @@ def fit(
             done, last = step.number, step.number == settings.steps
             if validation and (last or step.number % settings.valid_every == 0):
                 network.eval()
-                metrics |= {f"valid/{name}": value for name, value in evaluate(job, settings, *validation).items()}
+                metrics |= {f"valid/{name}": value for name, value in _evaluate(job, settings, *validation).items()}
             stopping = world.any(stop.reason)
             with world.together():
                 for record in records:
@@ -113,7 +111,7 @@ def fit(
 
 
 @torch.no_grad()
-def evaluate(job: Job, settings: FitSettings, pool: Pool[Data], measure: Measure[Data]) -> Metrics:
+def _evaluate(job: Job, settings: FitSettings, pool: Pool[Data], measure: Measure[Data]) -> Metrics:
     """The means of `measure` over the first `valid_items` of one epoch of `pool`."""
     samples, size = range(min(len(pool), settings.valid_items)), settings.global_batch
     batches = [(0, samples[start : start + size]) for start in samples[::size]]
@@ -162,7 +160,7 @@ def _descend(
     job = step.job
     # A forward pass may move them, as it does a codebook.
     buffers = [(each, each.clone()) for learner in learners.values() for each in learner.network.train().buffers()]
-    with torch.autocast(job.device.type, torch.bfloat16, enabled=job.precision != "fp32"):
+    with torch.autocast(job.device.type, torch.bfloat16, enabled=job.dtype == torch.bfloat16):
         shares = {name: total * (step.weight / step.count) for name, total in _sums(losses, step).items()}
     active = [name for name in learners if name == "loss" or name in shares]
     for name in active:

@@ -19,7 +19,8 @@ from megatron_ernie.media.file import Header, MediaFile
 log = logging.getLogger(__name__)
 
 Data = TypeVar("Data", bound=np.ndarray | tuple[np.ndarray, ...])
-Files = Sequence[tuple[MediaFile, Header]]
+File = tuple[MediaFile, Header]
+Files = Sequence[File]
 
 BATCHES_AHEAD = 2
 DAMAGED_IN_A_ROW = 16

@@ -17,7 +17,8 @@ from megatron_ernie.model.refiner_settings import SAMPLING, RefinerSettings
 from megatron_ernie.tokenizers.scales import quantize
 from megatron_ernie.tokenizers.vision.alone import as_if_alone
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer, from_bytes
-from megatron_ernie.training.fitting.loop import Item, Job, Step, fit
+from megatron_ernie.training.fitting.job import Item, Job, Step
+from megatron_ernie.training.fitting.loop import fit
 from megatron_ernie.training.fitting.pool import Files, Pool
 from megatron_ernie.training.fitting.vision.losses import psnr
 

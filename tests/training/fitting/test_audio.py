@@ -94,6 +94,8 @@ def test_resuming_is_exact(tmp_path, files, teacher, precision, monkeypatch):
     assert train(World(), tmp_path / "cut", files, {"teacher": teacher}, precision).fingerprint() == whole.fingerprint()
     assert metrics(tmp_path / "cut") == metrics(tmp_path / "whole")
     assert {"teacher", "mel", "gan", "discriminator"} < set(metrics(tmp_path / "whole")[-1])
+    monkeypatch.setitem(sys.modules, "transformers", None)  # Once finished, it does not run the teacher.
+    assert train(World(), tmp_path / "cut", files, {"teacher": teacher}, precision).fingerprint() == whole.fingerprint()
 
 
 def train_at_two_batch_sizes(world, folder, files):
@@ -119,7 +121,7 @@ def test_a_teacher_that_hears_batches_teaches_the_same(tmp_path, files, teacher,
     torch.testing.assert_close(metrics(tmp_path / "batches"), metrics(tmp_path / "cached"), rtol=1e-3, atol=1e-5)
 
 
-def test_the_teacher_is_whisper_s_encoder_with_a_shorter_context_pooled_by_four(teacher):
+def test_the_teacher_is_whisper_s_encoder_with_a_shorter_context_pooled_by_four(tmp_path, teacher):
     import transformers
 
     sound, model = noise(3 * 1280), transformers.WhisperModel.from_pretrained(teacher)
@@ -128,7 +130,9 @@ def test_the_teacher_is_whisper_s_encoder_with_a_shorter_context_pooled_by_four(
     short.encoder.load_state_dict(weights | {"embed_positions.weight": weights["embed_positions.weight"][:12]})
     mel = transformers.WhisperFeatureExtractor()(sound, sampling_rate=16_000, max_length=3840, return_tensors="pt")
     expected = torch.nn.functional.avg_pool1d(short.eval().encoder(mel.input_features).last_hidden_state.mT, 4).mT
-    torch.testing.assert_close(Whisper(teacher, 3, torch.device("cpu"), torch.float32).hear([sound]), expected.half())
+    whisper = Whisper(teacher, 3, Job(tmp_path))
+    whisper.load()
+    torch.testing.assert_close(whisper.hear([sound]), expected.half())
 
 
 def test_a_teacher_that_cannot_be_had_is_explained(tmp_path, files, teacher, monkeypatch):

@@ -11,7 +11,8 @@ from megatron_ernie.errors import UserError
 from megatron_ernie.media.file import MediaFile
 from megatron_ernie.parallel.world import World
 from megatron_ernie.tokenizers.fit_settings import FitSettings
-from megatron_ernie.training.fitting.loop import Job, fit
+from megatron_ernie.training.fitting.job import Job
+from megatron_ernie.training.fitting.loop import fit
 from megatron_ernie.training.fitting.pool import Pool
 from megatron_ernie.training.folder import hold
 

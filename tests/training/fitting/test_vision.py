@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 from collections import Counter
 from pathlib import Path
@@ -20,7 +21,7 @@ from megatron_ernie.tokenizers.vision.settings import VisionTokenizerSettings
 from megatron_ernie.training.fitting.checkpoints import FITTING
 from megatron_ernie.training.fitting.job import Job
 from megatron_ernie.training.fitting.vision.losses import Objective, move
-from megatron_ernie.training.fitting.vision.teacher import Teacher
+from megatron_ernie.training.fitting.vision.teacher import Dinov2
 from megatron_ernie.training.fitting.vision.train import balance_sources, train_vision
 
 TINY = {
@@ -170,10 +171,27 @@ def test_no_pictures_is_a_user_s_mistake(tmp_path):
 
 def test_a_teacher_that_cannot_serve_is_explained(tmp_path, teacher, monkeypatch):
     with pytest.raises(UserError, match="cannot be read"):
-        Teacher(str(tmp_path), 16, Job(tmp_path))
+        Dinov2(str(tmp_path), 16, Job(tmp_path))
     (tmp_path / "config.json").write_text('{"model_type": "bert"}')
     with pytest.raises(UserError, match="is a bert model"):
-        Teacher(str(tmp_path), 16, Job(tmp_path))
+        Dinov2(str(tmp_path), 16, Job(tmp_path))
+    shutil.copy(Path(teacher, "config.json"), tmp_path)
+    with pytest.raises(UserError, match="has no weights"):
+        Dinov2(str(tmp_path), 16, Job(tmp_path))
+    (tmp_path / "model.safetensors").write_bytes(Path(teacher, "model.safetensors").read_bytes()[:-9])
+    with pytest.raises(UserError, match="cannot be read"):
+        Dinov2(str(tmp_path), 16, Job(tmp_path)).load()
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(UserError, match=r"megatron-ernie\[transformers\]', or set it to null"):
-        Teacher(teacher, 16, Job(tmp_path))
+        Dinov2(teacher, 16, Job(tmp_path)).load()
+
+
+def test_a_finished_training_checks_its_teacher_without_running_it(tmp_path, files, teacher, monkeypatch):
+    changes = {"teacher": str(shutil.copytree(teacher, tmp_path / "teacher")), "steps": 1, "video_steps": 1}
+    first = train(World(), tmp_path, files, changes)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    assert train(World(), tmp_path, files, changes).fingerprint() == first.fingerprint()
+    weights = tmp_path / "teacher/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + b"else")
+    with pytest.raises(UserError, match="other teacher weights"):
+        train(World(), tmp_path, files, changes)

@@ -8,8 +8,7 @@ import numpy as np
 from megatron_ernie.media.file import Header, MediaFile
 from megatron_ernie.media.sound import count_samples, read_sound
 from megatron_ernie.sequence.shapes import HOP, audio_frames
-
-Recording = tuple[MediaFile, Header]
+from megatron_ernie.training.fitting.pool import File, Files
 
 
 class Crop(NamedTuple):
@@ -31,15 +30,15 @@ def count_crops(header: Header, frames: int) -> int:
     return max(1, round(count_samples(header) / (frames * HOP)))
 
 
-class ByLength(Sequence[Recording]):
+class ByLength(Sequence[File]):
     """Each recording once for every crop that fits in it, so that an hour weighs more than a word."""
 
-    def __init__(self, recordings: Sequence[Recording], frames: int) -> None:
+    def __init__(self, recordings: Files, frames: int) -> None:
         self.recordings = recordings
         self.starts = np.cumsum([0, *(count_crops(header, frames) for _, header in recordings)])
 
     def __len__(self) -> int:
         return int(self.starts[-1])
 
-    def __getitem__(self, index: int) -> Recording:  # type: ignore[override]
+    def __getitem__(self, index: int) -> File:  # type: ignore[override]
         return self.recordings[int(self.starts.searchsorted(index, side="right")) - 1]

@@ -8,19 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ernie.tokenizers.audio.codec import AudioCodec
-from megatron_ernie.tokenizers.audio.discriminator import Discriminators, frame_mean, mel_error, resolve
 from megatron_ernie.tokenizers.audio.layers import MEL_BANDS, SPECTRUM_HOP
 from megatron_ernie.tokenizers.audio.pitch import find_pitch
 from megatron_ernie.tokenizers.audio.quantiser import Quantised
 from megatron_ernie.tokenizers.audio.settings import AudioCodecSettings
-from megatron_ernie.tokenizers.audio.spectra import (
-    FLOOR,
-    log_mel,
-    refine_phases,
-    spectrogram,
-    synthesise,
-)
+from megatron_ernie.tokenizers.audio.spectra import FLOOR, log_mel, refine_phases, spectrogram, synthesise
 from megatron_ernie.training.fitting.audio.crops import Crop
+from megatron_ernie.training.fitting.audio.discriminator import Discriminators, frame_mean, mel_error, resolve
 from megatron_ernie.training.fitting.audio.teacher import Whisper
 from megatron_ernie.training.fitting.job import Item, Step
 
@@ -39,14 +33,19 @@ class Distillation(nn.Module):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, teacher: Whisper, code_width: int, examples: Sequence[Crop]) -> None:
+    def __init__(self, teacher: Whisper, code_width: int) -> None:
         super().__init__()
         self.teacher = teacher
         self.projection = nn.Linear(code_width, teacher.width)
-        # Much of a feature says only where in the context it lies, which no code can know.
+        self.register_buffer("mean", torch.zeros(teacher.frames, teacher.width))
+        self.register_buffer("deviation", torch.ones(()))
+
+    def calibrate(self, examples: Sequence[Crop]) -> None:
+        """Much of a feature says only where in the context it lies, which no code can know."""
         features = self._features(examples).float()
-        self.register_buffer("mean", features.mean(0))
-        self.register_buffer("deviation", (features - self.mean).std().clamp(min=1e-2))
+        mean = features.mean(0)
+        self.mean.copy_(mean)
+        self.deviation.copy_((features - mean).std().clamp(min=1e-2))
 
     def forward(self, entries: Tensor, crops: Sequence[Crop]) -> Tensor:
         """The squared errors [batch, frames, the teacher's width]."""

@@ -14,7 +14,7 @@ from megatron_ernie.tokenizers.vision.layers import shrinking_stages
 from megatron_ernie.tokenizers.vision.settings import VisionTokenizerSettings
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer, from_bytes, to_bytes
 from megatron_ernie.training.fitting.job import Item, Step
-from megatron_ernie.training.fitting.vision.teacher import Teacher
+from megatron_ernie.training.fitting.vision.teacher import Dinov2
 
 MOST_SHIFT = 0.1
 """As a share of a picture's side."""
@@ -30,9 +30,9 @@ Terms = dict[str, Tensor]
 class Objective:
     """The items of a step are uint8 [frames, H, W, 3]. The tokenizers of the series take turns, a step each."""
 
-    def __init__(self, settings: VisionTokenizerSettings, teacher: Teacher | None) -> None:
+    def __init__(self, settings: VisionTokenizerSettings, teacher: Dinov2 | None) -> None:
         self.settings, self.teacher = settings, teacher
-        self.tokenizer = VisionTokenizer(settings.architecture)
+        self.tokenizer = VisionTokenizer(settings)
         self.student = nn.ModuleDict({"tokenizer": self.tokenizer})
         if teacher:
             self.student["to_teacher"] = nn.Linear(self.tokenizer.shape.features, teacher.width)

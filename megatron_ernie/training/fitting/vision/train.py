@@ -7,18 +7,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from megatron_ernie.media.file import MediaFile
+from megatron_ernie.media.file import Header, MediaFile
 from megatron_ernie.media.pixels import pixels_for
-from megatron_ernie.media.probe import Header
 from megatron_ernie.sequence.shapes import TIME_STRIDE, VisionShape
 from megatron_ernie.tokenizers.vision.layers import inflation_taps
 from megatron_ernie.tokenizers.vision.settings import VisionTokenizerSettings
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
 from megatron_ernie.training.fitting.job import Job, Step
 from megatron_ernie.training.fitting.loop import fit
-from megatron_ernie.training.fitting.pool import Files, Pool
+from megatron_ernie.training.fitting.pool import File, Files, Pool
 from megatron_ernie.training.fitting.vision.losses import Objective, Terms
-from megatron_ernie.training.fitting.vision.teacher import Teacher
+from megatron_ernie.training.fitting.vision.teacher import Dinov2
 
 DISCRIMINATOR_RATE = 0.25
 """As a share of the tokenizer's."""
@@ -33,7 +32,7 @@ def train_vision(settings: VisionTokenizerSettings, train: Files, valid: Files, 
     has_clips = any(header.modality == "video" and shape.clip_frames(header.seconds) > 1 for _, header in files)
     video_steps = settings.video_steps if has_clips else 0
     with job.world.together():
-        teacher = Teacher(settings.teacher, settings.teacher_size, job) if settings.teacher else None
+        teacher = Dinov2(settings.teacher, settings.teacher_size, job) if settings.teacher else None
     with job.seeded("vision tokenizer"):
         objective = Objective(settings, teacher)
     pools = _pool(files, shape, job.seed, varied=True), _pool(valid, shape, job.seed, varied=False)
@@ -49,7 +48,7 @@ def train_vision(settings: VisionTokenizerSettings, train: Files, valid: Files, 
     return objective.tokenizer.requires_grad_(False)
 
 
-def balance_sources(files: Files, enough: int) -> list[tuple[MediaFile, Header]]:
+def balance_sources(files: Files, enough: int) -> list[File]:
     """The files of small shards and folders are repeated, so that each counts by about the root of its size.
 
     Of very many files, an even sample of at least `enough` is taken.
@@ -94,10 +93,20 @@ def _run_phase(
 
     for taps in (*inflation_taps(objective.student), *inflation_taps(objective.discriminator)):
         taps.requires_grad_(inflated)
-    phase, validation = "video" if inflated else "images", (pools[1], measure)
-    facts = {"teacher weights": objective.teacher.fingerprint} if objective.teacher else {}
-    rate = DISCRIMINATOR_RATE * settings.lr
-    fit(job, phase, settings, objective.student, pools[0], losses, validation, objective.discriminator, rate, facts)
+    teacher = objective.teacher
+    fit(
+        job,
+        "video" if inflated else "images",
+        settings,
+        objective.student,
+        pools[0],
+        losses,
+        validation=(pools[1], measure),
+        discriminator=objective.discriminator,
+        discriminator_lr=DISCRIMINATOR_RATE * settings.lr,
+        facts={"teacher weights": teacher.fingerprint} if teacher else {},
+        prepare=lambda _: teacher.load() if teacher else None,
+    )
 
 
 def _as_images(step: Step[np.ndarray]) -> Step[np.ndarray]:
