@@ -1,1 +1,1 @@
-"""Reinforcement learning: the controller with its samplers and workers, the objective, and `ernie rl`."""
+"""Reinforcement learning. A step goes through `run`, `coach`, `buffer` and `controller`, and then to `learner`."""

@@ -34,18 +34,13 @@ def check_cluster(settings: ClusterSettings) -> None:
 
 def open_cluster(blueprint: Blueprint, say: Callable[[str], None], resources: ExitStack) -> tuple[Samplers, Workers]:
     """Both pools. All that they run on the cluster ends with `resources`, or with this process."""
-    settings = blueprint.config.rl
-    _join(settings.cluster, resources)
-    from megatron_ernie.rl.cluster_samplers import ClusterSamplers
-    from megatron_ernie.rl.cluster_workers import ClusterWorkers
-
-    return ClusterSamplers(blueprint, say), ClusterWorkers(settings)
-
-
-def _join(settings: ClusterSettings, resources: ExitStack) -> None:
+    settings = blueprint.config.rl.cluster
     assert settings.address, "without HOST:PORT, ray.init would start a node"
     os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")  # Of 20 tries to reach the head, each of which is patient.
     import ray
+
+    from megatron_ernie.rl.cluster_samplers import ClusterSamplers
+    from megatron_ernie.rl.cluster_workers import ClusterWorkers
 
     handler = signal.getsignal(signal.SIGTERM)
     try:
@@ -59,3 +54,4 @@ def _join(settings: ClusterSettings, resources: ExitStack) -> None:
     finally:
         signal.signal(signal.SIGTERM, handler)  # Ray's own would wait for a step to return to Python.
     resources.callback(ray.shutdown)
+    return ClusterSamplers(blueprint, say), ClusterWorkers(blueprint.config.rl)

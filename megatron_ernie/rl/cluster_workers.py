@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -52,11 +52,10 @@ class ClusterWorkers:
         self.moved = time.monotonic()
         """When a call last ended, or there was none."""
 
-    def submit(self, calls: Mapping[int, Call]) -> None:
+    def submit(self, key: int, call: Call) -> None:
         if not self.calls:
             self.moved = time.monotonic()
-        for key, call in calls.items():
-            self.calls[key] = self.task.remote(self.folder, self.settings.timeout_seconds, call)
+        self.calls[key] = self.task.remote(self.folder, self.settings.timeout_seconds, call)
 
     def poll(self, needed: Sequence[int]) -> dict[int, Answer]:
         ray.wait([self.calls[key] for key in needed], timeout=MOMENT)

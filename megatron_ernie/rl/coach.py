@@ -1,18 +1,21 @@
 """The leader's part of a run: choosing each step's responses, and measuring the model."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from statistics import fmean
 
 from megatron_ernie.checkpoint.manifest import Manifest
 from megatron_ernie.inference.prompt import Reader
 from megatron_ernie.rl.buffer import Buffer
+from megatron_ernie.rl.cluster import open_cluster
 from megatron_ernie.rl.controller import Controller
 from megatron_ernie.rl.experience import Response
 from megatron_ernie.rl.launch import RLLaunch
 from megatron_ernie.rl.pools import Samplers, Workers
+from megatron_ernie.rl.processes import LocalWorkers
 from megatron_ernie.rl.queries import Progress, Queries
 from megatron_ernie.rl.rollout import Group
-from megatron_ernie.rl.sampler import Blueprint
+from megatron_ernie.rl.sampler import Blueprint, LocalSamplers
 from megatron_ernie.rl.tasks import Query
 from megatron_ernie.training.trainer import Metrics
 
@@ -21,7 +24,8 @@ FILE_NAME = "queries.json"
 
 
 class Coach:
-    def __init__(self, launch: RLLaunch, blueprint: Blueprint, samplers: Samplers, workers: Workers) -> None:
+    def __init__(self, launch: RLLaunch, resources: ExitStack) -> None:
+        blueprint = Blueprint(launch.config, launch.source.folder, launch.precision)
         config, stored, checkpoint = launch.config, blueprint.open(), launch.checkpoint
         self.config, self.settings, self.display = config, config.rl, launch.display
         for tokenizer in stored.tokenizers.media().values():
@@ -32,7 +36,7 @@ class Coach:
         self.queries = Queries(launch.tasks.train, Reader(stored), config, progress)
         self.valid = launch.tasks.valid[: config.train.valid_sequences]
         self.queries.check([*launch.tasks.train, *self.valid])
-        self.controller = Controller(config, stored.tokenizer, samplers, workers)
+        self.controller = Controller(config, stored.tokenizer, *_open_pools(launch, blueprint, resources))
         self.buffer = Buffer(self.queries, self.controller)
 
     def next_step(self) -> tuple[list[list[Response]], Metrics]:
@@ -76,6 +80,14 @@ class Coach:
             if len(queries) > 4 * size:
                 self.display.working(activity, len(groups) / len(queries))
         return groups
+
+
+def _open_pools(launch: RLLaunch, blueprint: Blueprint, resources: ExitStack) -> tuple[Samplers, Workers]:
+    settings = blueprint.config.rl
+    if settings.cluster.address:
+        return open_cluster(blueprint, launch.display.say, resources)
+    workers = resources.enter_context(closing(LocalWorkers(settings.workers, settings.timeout_seconds)))
+    return LocalSamplers(blueprint, launch.device, resources), workers
 
 
 def _measure(groups: Sequence[Group]) -> Metrics:

@@ -3,21 +3,15 @@
 import logging
 from collections.abc import Iterable, Sequence
 from itertools import count
-from typing import NamedTuple
 
 from megatron_ernie.errors import UserError
-from megatron_ernie.rl.pools import Answer, Call, Failure, Sample, Samplers, Turn, Workers
+from megatron_ernie.rl.pools import Call, Failure, Sample, Samplers, Turn, Workers
 from megatron_ernie.rl.rewards import function_path
 from megatron_ernie.rl.rollout import Group, Rollout
 from megatron_ernie.rl.settings import RLConfig
 from megatron_ernie.tokenizers.text import TextTokenizer
 
 log = logging.getLogger(__name__)
-
-
-class Asked(NamedTuple):
-    rollout: Rollout
-    call: Call
 
 
 class Controller:
@@ -27,8 +21,8 @@ class Controller:
         self.reward = function_path("rl.reward", self.settings.reward)
         self.environment = self.settings.environment and function_path("rl.environment", self.settings.environment)
         self.sampling: dict[int, Rollout] = {}
-        self.replying: dict[int, Asked] = {}
-        self.scoring: dict[int, Asked] = {}
+        self.replying: dict[int, Rollout] = {}
+        self.scoring: dict[int, Rollout] = {}
         self.failures = 0
         """Since the last `finish`."""
 
@@ -50,7 +44,7 @@ class Controller:
                 unwritten.pop()
             else:
                 self.advance()
-        while needed := [key for key, asked in self.scoring.items() if asked.rollout in rollouts]:
+        while needed := [key for key, rollout in self.scoring.items() if rollout in rollouts]:
             self._hear(needed)
         if not any(group.scored for group in groups):
             raise UserError("no response got a reward, for the reasons above. Mend the function, and run again.")
@@ -67,33 +61,34 @@ class Controller:
         rollout.add_sample(sample)
         may_go_on = rollout.turns < self.settings.turns and len(rollout.own) < self.settings.max_tokens
         if self.environment and sample.calls and may_go_on:
-            turn = rollout.text if rollout.turns == 1 else sample.text  # The first begins with the hint.
-            self._ask(self.replying, rollout, Call(self.environment, turn, rollout.query.record))
+            self._ask(self.replying, rollout)
         else:
             self._score(rollout)
 
     def _score(self, rollout: Rollout) -> None:
         rollout.written = True
-        self._ask(self.scoring, rollout, Call(self.reward, rollout.text, rollout.query.record))
+        self._ask(self.scoring, rollout)
 
-    def _ask(self, open_calls: dict[int, Asked], rollout: Rollout, call: Call) -> None:
-        open_calls[key := next(self.keys)] = Asked(rollout, call)
-        self.workers.submit({key: call})
+    def _call(self, rollout: Rollout) -> Call:
+        if self.environment and not rollout.written:
+            return Call(self.environment, rollout.last_turn, rollout.query.record)
+        return Call(self.reward, rollout.text, rollout.query.record)
+
+    def _ask(self, open_calls: dict[int, Rollout], rollout: Rollout) -> None:
+        open_calls[key := next(self.keys)] = rollout
+        self.workers.submit(key, self._call(rollout))
 
     def _hear(self, needed: Sequence[int]) -> None:
         for key, answer in self.workers.poll(needed).items() if needed else ():
-            self._answered(self.scoring.pop(key, None) or self.replying.pop(key), answer)
-
-    def _answered(self, asked: Asked, answer: Answer) -> None:
-        rollout = asked.rollout
-        if isinstance(answer, Failure):
-            self._fail(asked, answer.reason)
-        elif isinstance(answer, str) == rollout.written:
-            self._fail(asked, f"it returned {answer!r:.80}, not {'a number' if rollout.written else 'text'}")
-        elif isinstance(answer, str):
-            self._reply(rollout, answer)
-        else:
-            rollout.reward = answer
+            rollout = (self.scoring if key in self.scoring else self.replying).pop(key)
+            if isinstance(answer, Failure):
+                self._fail(rollout, answer.reason)
+            elif isinstance(answer, str) == rollout.written:
+                self._fail(rollout, f"it returned {answer!r:.80}, not {'a number' if rollout.written else 'text'}")
+            elif isinstance(answer, str):
+                self._reply(rollout, answer)
+            else:
+                rollout.reward = answer
 
     def _reply(self, rollout: Rollout, text: str) -> None:
         ids = self.tokenizer.encode([text])[0].tolist()
@@ -103,10 +98,10 @@ class Controller:
         else:
             self._score(rollout)
 
-    def _fail(self, asked: Asked, reason: str) -> None:
-        call, where = asked.call, asked.rollout.query.task.where
+    def _fail(self, rollout: Rollout, reason: str) -> None:
+        call, where = self._call(rollout), rollout.query.task.where
         what = f"{call.function} failed on {where}, given {call.text!r:.80}: {reason}."
-        asked.rollout.written, self.failures = True, self.failures + 1
+        rollout.written, self.failures = True, self.failures + 1
         if self.failures > self.settings.max_failures:
             raise UserError(
                 f"{what} That makes more than rl.max_failures={self.settings.max_failures} in one step. Mend the "

@@ -68,8 +68,8 @@ class Samplers(Protocol):
 class Workers(Protocol):
     """CPU workers for rewards and environments."""
 
-    def submit(self, calls: Mapping[int, Call]) -> None:
-        """Start these. Each is ended as a `Failure` once it has run for `rl.timeout_seconds`."""
+    def submit(self, key: int, call: Call) -> None:
+        """Start it. It is ended as a `Failure` once it has run for `rl.timeout_seconds`."""
 
     def poll(self, needed: Sequence[int]) -> dict[int, Answer]:
         """Wait a moment, or longer, for the calls that are `needed` now. Returns any that have ended, each once."""

@@ -6,7 +6,7 @@ import select
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from queue import SimpleQueue
@@ -79,9 +79,8 @@ class LocalWorkers:
         self.threads = ThreadPoolExecutor(count)
         self.calls: dict[int, Future[Answer] | Call] = {}
 
-    def submit(self, calls: Mapping[int, Call]) -> None:
-        for key, call in calls.items():
-            self.calls[key] = call if call.function in BUILT_IN else self.threads.submit(self._ask, call)
+    def submit(self, key: int, call: Call) -> None:
+        self.calls[key] = call if call.function in BUILT_IN else self.threads.submit(self._ask, call)
 
     def poll(self, needed: Sequence[int]) -> dict[int, Answer]:
         """Up to the first that goes wrong, so that the controller need not sit out every other timeout."""
@@ -114,6 +113,6 @@ def check_functions(settings: RLSettings) -> None:
     with closing(LocalWorkers(1, settings.timeout_seconds)) as workers:
         for key, value in {"rl.reward": settings.reward, "rl.environment": settings.environment}.items():
             if value is not None:
-                workers.submit({0: Call(function_path(key, value), "", {})})
+                workers.submit(0, Call(function_path(key, value), "", {}))
                 if isinstance(answer := workers.poll([0])[0], Failure):
                     raise UserError(f"{key}={value} cannot be loaded: {answer.reason}. Mend it, or name another.")

@@ -29,6 +29,8 @@ class Rollout:
     """int32 [positions, MoE layers, k]."""
     text: str = ""
     """With the hint, which may have opened a call or the answer's mark."""
+    last_turn: str = ""
+    """The first one begins with the hint."""
     turns: int = 0
     written: bool = False
     """Whether the samplers are done with it."""
@@ -51,6 +53,7 @@ class Rollout:
         self.own += range(len(self.ids), len(self.ids) + len(sample.ids))
         self.ids += sample.ids
         self.log_probs += sample.log_probs
+        self.last_turn = sample.text if self.turns else self.text + sample.text
         self.text, self.turns = self.text + sample.text, self.turns + 1
         if self.experts is None or sample.experts is None:
             self.experts = sample.experts

@@ -1,17 +1,16 @@
 """`ernie rl`: the loop of `ernie train`, with batches that the model writes itself."""
 
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 
 from megatron_ernie.errors import UserError
-from megatron_ernie.rl.cluster import check_cluster, open_cluster
+from megatron_ernie.rl.cluster import check_cluster
 from megatron_ernie.rl.coach import Coach
 from megatron_ernie.rl.experience import Response
 from megatron_ernie.rl.launch import RLLaunch, train_first_model
 from megatron_ernie.rl.learner import Learner
-from megatron_ernie.rl.pools import Samplers, Workers
-from megatron_ernie.rl.processes import LocalWorkers, check_functions
-from megatron_ernie.rl.sampler import Blueprint, LocalSamplers, check_devices
+from megatron_ernie.rl.processes import check_functions
+from megatron_ernie.rl.sampler import check_devices
 from megatron_ernie.rl.settings import RLConfig
 from megatron_ernie.rl.tasks import Tasks
 from megatron_ernie.training.command import training_command
@@ -36,22 +35,13 @@ def train(config: RLConfig) -> None:
         run_to_end(lambda resources: RLLaunch(config, tasks, world, display, resources), RLRun)
 
 
-def open_pools(launch: RLLaunch, blueprint: Blueprint, resources: ExitStack) -> tuple[Samplers, Workers]:
-    settings = blueprint.config.rl
-    if settings.cluster.address:
-        return open_cluster(blueprint, launch.display.say, resources)
-    workers = resources.enter_context(closing(LocalWorkers(settings.workers, settings.timeout_seconds)))
-    return LocalSamplers(blueprint, launch.device, resources), workers
-
-
 class RLRun(Run):
     def __init__(self, launch: RLLaunch, resources: ExitStack) -> None:
         super().__init__(launch, resources)
         self.learner, self.coach = Learner(self.trainer, launch.config.rl), None
         with self._leading():
             if launch.world.leads:
-                blueprint = Blueprint(launch.config, launch.source.folder, launch.precision)
-                self.coach = Coach(launch, blueprint, *open_pools(launch, blueprint, resources))
+                self.coach = Coach(launch, resources)
         self._send_weights()
         self.before: Metrics = self._validate() if launch.world.share(not launch.folder.saved_step) else {}
         """The first line's validation is that of the model which the run starts from."""

@@ -80,7 +80,7 @@ def test_u_rb_keeps_the_synchronous_order_in_fewer_passes_and_april_does_not(par
 @pytest.mark.parametrize("number", SIGNALS)
 def test_a_call_whose_process_gets_a_signal_is_made_again(parts, capfd, number):
     workers = parts(long_tailed).workers
-    workers.submit({0: Call("mine.py:signalled_once", "", {"signal": number})})
+    workers.submit(0, Call("mine.py:signalled_once", "", {"signal": number}))
     assert workers.poll([0]) == {0: 1}
     assert Path("signalled").exists()
     assert not capfd.readouterr().err

@@ -192,6 +192,14 @@ def test_a_mistake_is_named(rl_job, override, message):
         rl_job.train("rl.reward=match", override)
 
 
+def test_a_flipped_byte_in_the_queries_costs_only_its_checkpoint(rl_job, caplog):
+    common = "checkpoint.every=1", "train.steps=3"
+    file = rl_job.train(*common, "train.stop_at=2") / "checkpoints/step-0000002/queries.json"
+    file.write_text(file.read_text().replace('"started":6', '"started":7'))
+    assert_same_run(rl_job.train(*common), rl_job.train(*common, "run.dir=unbroken"))
+    assert "queries.json fails its checksum" in caplog.text
+
+
 def test_a_damaged_task_is_named_and_skipped_up_to_the_share(rl_job, caplog):
     clean = Tasks(rl_job.config().data)
     rl_job.tasks.write_text(rl_job.tasks.read_text() + '{"prompt": "7+1=?"}\n')

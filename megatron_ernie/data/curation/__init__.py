@@ -1,1 +1,1 @@
-"""`ernie data prepare`: cleaning data, and tokenizing it to shards."""
+"""`ernie data prepare`. `run` goes through `plan`, `scan` (which asks `judge`), `duplicates`, `shards` and `report`."""

@@ -15,7 +15,7 @@ from megatron_ernie.data.curation.settings import PrepareConfig
 from megatron_ernie.data.draws import digest
 from megatron_ernie.data.reading.formats import PREPARATION
 from megatron_ernie.errors import UserError
-from megatron_ernie.files import discard, writing
+from megatron_ernie.files import writing
 from megatron_ernie.formats import DamagedError, Format, Sum
 
 log = logging.getLogger(__name__)
@@ -102,9 +102,6 @@ class OutFolder:
 
     def mark_done(self, results: Mapping[str, Sum]) -> None:
         self._write(state="done", results={name: Sum(*each) for name, each in results.items()})
-
-    def clear_work(self) -> None:
-        discard(self.work)
 
     def _earlier(self) -> Record | None:
         try:

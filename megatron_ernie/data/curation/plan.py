@@ -3,14 +3,14 @@
 import hashlib
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from megatron_ernie.data.cache import cache_folder
 from megatron_ernie.data.curation.settings import PrepareConfig
-from megatron_ernie.data.curation.spans import Span, cut_records, cut_text
+from megatron_ernie.data.curation.spans import Span, cut, group_by_size
 from megatron_ernie.data.draws import digest
 from megatron_ernie.data.holdings import Found, distinct, find
 from megatron_ernie.data.indexing.sources import source_paths
@@ -25,8 +25,7 @@ MOST_SPANS = 2**24
 
 
 class Input(NamedTuple):
-    format: Format
-    size: int
+    whole: Span
     stamp: str
     """Changes with the size or the time of any file behind it."""
 
@@ -73,39 +72,21 @@ class Plan:
 
 def make_plan(inputs: Inputs, config: PrepareConfig, listings: Path) -> Plan:
     """It follows from the config and the files alone, and so not from the number of workers."""
-    total, prepare = sum(each.size for each in inputs.files.values()), config.prepare
+    total, prepare = sum(each.whole.size for each in inputs.files.values()), config.prepare
     most = prepare.chunk_bytes or 2 ** min(max(total.bit_length() - 8, 22), 30)
     spans: list[Span] = []
-    for number, (path, (format, size, _)) in enumerate(inputs.files.items()):
-        if format not in RECORD_FORMATS:
-            spans += cut_text(path, format, config.data.text_key, most)
-        elif size > 2 * most:
-            spans += cut_records(path, format, most, listings / f"listing-{number}")
-        else:
-            spans.append(Span(path, format, size))
+    for number, file in enumerate(inputs.files.values()):
+        spans += cut(file.whole, config.data.text_key, most, listings / f"listing-{number}")
     if len(spans) > MOST_SPANS:
         raise UserError(
             f"data.train has over {MOST_SPANS:,} files or chunks. Join files, or raise prepare.chunk_bytes."
         )
-    chunks = [range(group[0], group[-1] + 1) for group in group_spans(spans, range(len(spans)), most)]
+    groups = group_by_size(range(len(spans)), lambda number: spans[number].size, most)
+    chunks = [range(group[0], group[-1] + 1) for group in groups]
     steps = prepare.model_dump(mode="json", include={"heuristics", "media_size", "decontamination", "duplicates"})
     rules = digest(steps, config.data.text_key, [each.stamp for each in inputs.benchmarks.values()])
     marks = [(inputs.files[span.path].stamp, str(span.within)) for span in spans]
     return Plan(spans, chunks, [digest(rules, marks[chunk.start : chunk.stop]) for chunk in chunks], most)
-
-
-def group_spans(spans: Sequence[Span], numbers: Iterable[int], most: int) -> Iterator[list[int]]:
-    """Runs of the `numbers` whose spans add up to `most` bytes at most, or of one that is larger."""
-    group: list[int] = []
-    size = 0
-    for number in numbers:
-        if group and size + spans[number].size > most:
-            yield group
-            group, size = [], 0
-        group.append(number)
-        size += spans[number].size
-    if group:
-        yield group
 
 
 def _find(pattern: str, config: PrepareConfig) -> Found:
@@ -129,7 +110,7 @@ def _describe(path: Path, text_key: str | None = None) -> Input:
             stat = file.stat()
             hasher.update(repr((str(file), stat.st_size, stat.st_mtime_ns)).encode())
             size += stat.st_size
-    return Input(format, size, hasher.hexdigest()[:32])
+    return Input(Span(path, format, size), hasher.hexdigest()[:32])
 
 
 def _divide(entries: Sequence[SourceSettings], found: Sequence[Found]) -> tuple[list[Part], list[SourceSettings]]:

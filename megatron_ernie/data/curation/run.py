@@ -27,7 +27,7 @@ from megatron_ernie.data.indexing.preparing import write_manifest
 from megatron_ernie.data.indexing.sources import write_sources
 from megatron_ernie.data.reading.formats import PREPARATION
 from megatron_ernie.errors import UserError
-from megatron_ernie.files import publishing, read_json
+from megatron_ernie.files import discard, publishing, read_json
 from megatron_ernie.parallel.device import choose_device
 from megatron_ernie.parallel.world import World
 from megatron_ernie.tokenizers.bundle import open_tokenizers
@@ -114,7 +114,7 @@ class _Preparation:
         self.lead(self._publish, work, shards)
 
     def finish(self) -> None:
-        self.folder.clear_work()
+        discard(self.folder.work)
         report = read_json(self.out / REPORT)
         for line in summarize(report, self.out):
             self.screen.say(line)

@@ -16,8 +16,8 @@ from megatron_ernie.data.curation.classifier import Classifier
 from megatron_ernie.data.curation.duplicates import copies_in, removal_of
 from megatron_ernie.data.curation.judge import DAMAGED, text_digest
 from megatron_ernie.data.curation.pieces import Content, sums_of
-from megatron_ernie.data.curation.plan import Part, group_spans
-from megatron_ernie.data.curation.spans import Document, read_span
+from megatron_ernie.data.curation.plan import Part
+from megatron_ernie.data.curation.spans import Document, group_by_size, read_span
 from megatron_ernie.data.curation.work import Removal, Work
 from megatron_ernie.data.indexing.prepared import SHARDS
 from megatron_ernie.data.indexing.preparing import write_shard
@@ -56,7 +56,7 @@ def plan_shards(work: Work, parts: Sequence[Part]) -> list[ShardPlan]:
     for part in parts:
         files = sorted((numbers[path] for path in part.files if path in numbers), key=lambda each: _order(work, each))
         ordered = (number for file in files for number in file)
-        for count, group in enumerate(group_spans(spans, ordered, work.plan.chunk_bytes)):
+        for count, group in enumerate(group_by_size(ordered, lambda number: spans[number].size, work.plan.chunk_bytes)):
             folder = work.config.prepare.out / part.folder
             shards.append(ShardPlan(folder, f"{count:05}", group, frozenset(group) - seen))
             seen.update(group)

@@ -2,13 +2,11 @@
 
 import gzip
 import json
-import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from megatron_ernie.data.reading.decoding import can_be_cut, reading
 from megatron_ernie.data.reading.formats import RECORD_FORMATS, Format
@@ -18,6 +16,8 @@ from megatron_ernie.data.reading.records import Record, read_records
 from megatron_ernie.errors import DamagedRecordError, OnDamage, UserError, ignore
 from megatron_ernie.files import draft_of
 from megatron_ernie.media.file import MediaFile
+
+T = TypeVar("T")
 
 _TAR_BLOCK = 512
 
@@ -58,43 +58,30 @@ class Document(NamedTuple):
         return "\n".join(part for part in parts if isinstance(part, str))
 
 
-def cut_text(path: Path, format: Format, text_key: str, most: int) -> list[Span]:
+def cut(file: Span, text_key: str, most: int, listing: Path) -> list[Span]:
     """Spans of about `most` bytes. Compressed JSON lines and plain text can only be read from their beginning."""
-    with reading(path):
-        if format is Format.PARQUET:
-            return list(_cut_parquet(path, text_key, most))
-        if path.suffix.lower() == ".gz":
-            return [Span(path, format, _unpacked_size(path))]
-        if format is Format.TEXT or (size := path.stat().st_size) <= most or not can_be_cut(path):
-            return [Span(path, format, path.stat().st_size)]
-        edges = [0]
-        with path.open("rb") as file:
-            while edges[-1] < size:
-                file.seek(edges[-1] + most - 1)
-                # A line that does not end within the limit is refused when it is read.
-                edges.append(min(size, file.tell()) if file.readline(4 * LONGEST_LINE).endswith(b"\n") else size)
-        return [Span(path, format, end - begin, range(begin, end)) for begin, end in pairwise(edges)]
+    if file.has_media:
+        return [file] if file.size <= 2 * most else list(_cut_records(file, most, listing))
+    with reading(file.path):
+        if file.format is Format.PARQUET:
+            return list(_cut_parquet(file, text_key, most))
+        if file.path.suffix.lower() == ".gz":
+            return [file._replace(size=_unpacked_size(file))]
+        if file.format is Format.TEXT or file.size <= most or not can_be_cut(file.path):
+            return [file]
+        return list(_cut_lines(file, most))
 
 
-def cut_records(path: Path, format: Format, most: int, listing: Path) -> Iterator[Span]:
-    begin = size = 0
-    with draft_of(listing).open("wb") as file:
-
-        def write(fields: dict[str, object]) -> None:
-            file.write(json.dumps(fields).encode() + b"\n")
-
-        for record in read_records(path, lambda error: write({"damage": str(error)})):
-            if size >= most:
-                yield Span(path, format, size, range(begin, file.tell()), listing)
-                begin, size = file.tell(), 0
-            parts = [
-                part if isinstance(part, str) else (str(part.path), part.offset, part.size, part.member)
-                for part in record.parts
-            ]
-            write({"parts": parts} | {key: getattr(record, key) for key in ("paired", "speaker", "where", "turns")})
-            size += _size_of(record, format)
-        yield Span(path, format, size, range(begin, file.tell()), listing)
-    draft_of(listing).replace(listing)
+def group_by_size(items: Iterable[T], size_of: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    """Runs of the items that add up to `most` at most, or of one that is larger."""
+    group, total = list[T](), 0
+    for item in items:
+        if (total := total + (size := size_of(item))) > most and group:
+            yield group
+            group, total = [], size
+        group.append(item)
+    if group:
+        yield group
 
 
 def read_span(span: Span, text_key: str, on_damage: OnDamage, first_line: int | None = None) -> Iterator[Document]:
@@ -143,22 +130,50 @@ def _file_size(file: MediaFile) -> int:
         return 0 if file.member else file.path.stat().st_size
 
 
-def _cut_parquet(path: Path, text_key: str, most: int) -> Iterator[Span]:
-    with open_parquet(path) as file:
-        metadata = file.metadata
+def _cut_lines(file: Span, most: int) -> Iterator[Span]:
+    with file.path.open("rb") as lines:
+        end = 0
+        while (begin := end) < file.size:
+            lines.seek(begin + most - 1)
+            # A line that does not end within the limit is refused when it is read.
+            end = lines.tell() if lines.readline(4 * LONGEST_LINE).endswith(b"\n") else file.size
+            yield file._replace(size=end - begin, within=range(begin, end))
+
+
+def _cut_parquet(file: Span, text_key: str, most: int) -> Iterator[Span]:
+    with open_parquet(file.path) as table:
+        groups = map(table.metadata.row_group, range(table.metadata.num_row_groups))
+        columns = (map(group.column, range(group.num_columns)) for group in groups)
+        sizes = [
+            sum(each.total_uncompressed_size for each in own if each.path_in_schema == text_key) for own in columns
+        ]
+    for run in group_by_size(range(len(sizes)), sizes.__getitem__, most):
+        yield file._replace(size=sum(sizes[number] for number in run), within=range(run[0], run[-1] + 1))
+
+
+def _cut_records(file: Span, most: int, listing: Path) -> Iterator[Span]:
     begin = size = 0
-    for number in range(metadata.num_row_groups):
-        columns = map(metadata.row_group(number).column, range(metadata.num_columns))
-        size += sum(column.total_uncompressed_size for column in columns if column.path_in_schema == text_key)
-        if size >= most or number + 1 == metadata.num_row_groups:
-            yield Span(path, Format.PARQUET, size, range(begin, number + 1))
-            begin, size = number + 1, 0
+    with draft_of(listing).open("wb") as lines:
+
+        def write(fields: dict[str, object]) -> None:
+            lines.write(json.dumps(fields).encode() + b"\n")
+
+        for record in read_records(file.path, lambda error: write({"damage": str(error)})):
+            if size >= most:
+                yield file._replace(size=size, within=range(begin, lines.tell()), listing=listing)
+                begin, size = lines.tell(), 0
+            parts = [
+                part if isinstance(part, str) else (str(part.path), part.offset, part.size, part.member)
+                for part in record.parts
+            ]
+            write({"parts": parts} | {key: getattr(record, key) for key in ("paired", "speaker", "where", "turns")})
+            size += _size_of(record, file.format)
+        yield file._replace(size=size, within=range(begin, lines.tell()), listing=listing)
+    draft_of(listing).replace(listing)
 
 
-def _unpacked_size(path: Path) -> int:
-    """From how well its beginning was compressed."""
-    with path.open("rb") as raw, gzip.open(raw) as file:
-        size = os.fstat(raw.fileno()).st_size
-        with suppress(gzip.BadGzipFile, EOFError, zlib.error):  # Reading the documents names the flaw.
-            return len(file.read(2**22)) * size // raw.tell()
-    return size
+def _unpacked_size(file: Span) -> int:
+    """From how well its beginning was compressed. Reading the documents names a flaw."""
+    with file.path.open("rb") as raw, gzip.open(raw) as unpacked, suppress(gzip.BadGzipFile, EOFError, zlib.error):
+        return len(unpacked.read(2**22)) * file.size // max(raw.tell(), 1)
+    return file.size

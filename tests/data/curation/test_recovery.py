@@ -72,6 +72,14 @@ def test_a_finished_result_with_a_flipped_byte_is_prepared_again(texts, whole, c
     assert contents("whole") == whole
 
 
+def test_work_of_a_newer_version_is_refused(texts):
+    interrupt(texts, "Scanning")
+    record = Path("out/preparation.json")
+    record.write_text(record.read_text().replace('"version": 1', '"version": 2'))
+    with pytest.raises(UserError, match="newer megatron-ernie"):
+        prepare(**texts)
+
+
 def test_a_disk_that_fills_again_and_again_gives_a_message_each_time(texts, whole, monkeypatch):
     fsync, room = os.fsync, iter(())
 
