@@ -56,9 +56,8 @@ class Watch:
             for thread in threads:
                 thread.join(SURVEYS * self.seconds)
             if self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-                time.sleep(
-                    2 * self.seconds
-                )  # The store ends with this process. The others first read that it has left.
+                # The store ends with this process. The others first read that it has left.
+                time.sleep(2 * self.seconds)
 
     def _raise_alarm(self, operation: str) -> None:
         """The caller waits here for the end of the process."""
@@ -68,7 +67,7 @@ class Watch:
     def _beat(self) -> None:
         try:
             for key in ("alarm", "verdict"):
-                self.store.append(key, "")
+                self.store.compare_set(key, "", "")  # Makes the key, and overwrites nothing.
             self._publish()
             while not self.leaving.wait(self.seconds):
                 self._publish()
@@ -86,7 +85,8 @@ class Watch:
         compiling = last.compiling_beats + _is_compiling()
         report = Report(last.beats + 1, counts, compiling, bool(self.ledger.waits), self.leaving.is_set())
         details = {"host": socket.gethostname(), "place": _place(), "channels": channels}
-        self.store.multi_set([f"details/{self.rank}", f"report/{self.rank}"], [json.dumps(details), json.dumps(report)])
+        self.store.set(f"details/{self.rank}", json.dumps(details))
+        self.store.set(f"report/{self.rank}", json.dumps(report))
         self.report = report
 
     def _read_news(self) -> None:
@@ -133,8 +133,10 @@ class Watch:
         return f"rank {ranks[0]} on {host} {state}{others}{self._circumstances()}."
 
     def _circumstances(self) -> str:
-        waits = [f"rank {self.rank} waits in {operation}" for operation in list(self.ledger.waits.values())]
-        return "".join(f"; {each}" for each in filter(None, [self.alarm or min(waits, default="")]))
+        if self.alarm:
+            return f"; {self.alarm}"
+        waits = list(self.ledger.waits.values())
+        return f"; rank {self.rank} waits in {waits[0]}" if waits else ""
 
     def _describe_lag(self, lag: Lag) -> str:
         late, waiting = self._details(lag.late), self._details(lag.waiting)

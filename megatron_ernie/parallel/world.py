@@ -93,14 +93,10 @@ def join_world(timeout_minutes: float = TIMEOUT_MINUTES) -> Iterator[World]:
     else:
         store, rank, size = next(dist.rendezvous("env://"))
         world = World(rank, size, timeout_minutes)
-        launch = f"ernie/{_number_launch(dist.PrefixStore('ernie', store), world)}"
-        with Watch(
-            dist.PrefixStore(f"{launch}/watch", store.clone()), rank, size, world.ledger, timeout_minutes
-        ).running():
+        store = dist.PrefixStore(f"launch {_number_launch(store, world)}", store)
+        with Watch(store.clone(), rank, size, world.ledger, timeout_minutes).running():
             with world.ledger.talking("connecting"):
-                dist.init_process_group(
-                    "gloo", store=dist.PrefixStore(launch, store), rank=rank, world_size=size, timeout=PATIENCE
-                )
+                dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=PATIENCE)
             yield world
         dist.destroy_process_group()
 
@@ -115,14 +111,14 @@ def _number_launch(store: dist.Store, world: World) -> int:
     store.add("launches", int(world.leads))
     for _ in range(int(JOINING.total_seconds() / pause)):
         launch = store.add("launches", 0)
-        if store.check([f"{launch}/begun"]):
+        if store.check([f"launch {launch}/begun"]):
             if launch == joined:
                 return launch
         elif launch != joined:
             joined = launch
-            store.add(f"{launch}/ranks", 1)
-        if world.leads and store.add(f"{launch}/ranks", 0) == world.size:
-            store.set(f"{launch}/begun", "")
+            store.add(f"launch {launch}/ranks", 1)
+        if world.leads and store.add(f"launch {launch}/ranks", 0) == world.size:
+            store.set(f"launch {launch}/begun", "")
             return launch
         time.sleep(pause)
     raise UserError(f"not all {world.size} ranks have started after {JOINING}. Look at the other nodes' output.")
