@@ -11,6 +11,7 @@ import torch
 from benchmarks.measure import Options, Result
 from megatron_ernie.checkpoint.boxes import INDEX, StoredBox, StoredTensors, Written, write_index
 from megatron_ernie.checkpoint.manifest import CHECKPOINT, FILE_NAME
+from megatron_ernie.checkpoint.metadata import write_metadata
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.world import World
 from megatron_ernie.training.settings import Config
@@ -36,7 +37,7 @@ def run(options: Options) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as name:
         folder, began = Path(name), time.perf_counter()
         written = [box for message in messages for box in pickle.loads(message)]
-        write_index(folder, written)
+        write_metadata(folder, write_index(folder, written))
         CHECKPOINT.write(folder / FILE_NAME, {}, covers=folder.iterdir())
         seconds, began = {"writing the index": time.perf_counter() - began}, time.perf_counter()
         files = StoredTensors(folder).file_sizes

@@ -9,7 +9,6 @@ import io
 import json
 import math
 import os
-import pickle
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import groupby
@@ -28,7 +27,9 @@ from megatron_ernie.formats import checksum
 from megatron_ernie.parallel.sharding import Box, Index
 
 INDEX = "tensors.json"
-METADATA = ".metadata"
+
+TensorIndex = dict[str, dict[str, Any]]
+"""Each tensor's "shape" and "boxes"."""
 
 
 class StoredBox(NamedTuple):
@@ -62,7 +63,7 @@ def write_boxes(folder: Path, rank: int, boxes: Sequence[Box]) -> list[Written]:
             torch.save(box.values, archive)
             length = archive.truncate()
             archive.seek(0)
-            values_at = torch._C.PyTorchFileReader(archive).get_record_offset("data/0")
+            values_at = torch._C.PyTorchFileReader(archive).get_record_offset("data/0")  # type: ignore[attr-defined]
             with archive.getbuffer() as content:
                 place = rank, file.tell(), length, values_at, checksum(content)
                 file.write(content)
@@ -71,31 +72,15 @@ def write_boxes(folder: Path, rank: int, boxes: Sequence[Box]) -> list[Written]:
     return written
 
 
-def write_index(folder: Path, written: Iterable[Written]) -> None:
+def write_index(folder: Path, written: Iterable[Written]) -> TensorIndex:
     """From what all ranks wrote. Together they hold each element once."""
-    index: dict[str, dict[str, Any]] = {}
+    index: TensorIndex = {}
     for name, shape, box in written:
         index.setdefault(name, {"shape": shape, "boxes": []})["boxes"].append(box)
     for name, entry in index.items():
         assert sum(math.prod(box.sizes) for box in entry["boxes"]) == math.prod(entry["shape"]), f"{name} has gaps"
     (folder / INDEX).write_text(json.dumps(index, separators=(",", ":")))
-    (folder / METADATA).write_bytes(_metadata_for_pytorch(index))
-
-
-def _metadata_for_pytorch(index: dict[str, dict[str, Any]]) -> bytes:
-    # Importing these takes long, and only saving needs them.
-    from torch.distributed.checkpoint import filesystem
-    from torch.distributed.checkpoint import metadata as dcp
-
-    metadata = dcp.Metadata({}, storage_data={}, version=filesystem.CURRENT_DCP_VERSION)
-    for name, entry in index.items():
-        chunks = [dcp.ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)) for box in entry["boxes"]]
-        about = dcp.TensorProperties(torch.float32), torch.Size(entry["shape"]), chunks
-        metadata.state_dict_metadata[name] = dcp.TensorStorageMetadata(*about)
-        for box, chunk in zip(entry["boxes"], chunks, strict=True):
-            place = filesystem._StorageInfo(file_name(box.rank), box.start, box.length)
-            metadata.storage_data[dcp.MetadataIndex(name, chunk.offsets)] = place
-    return pickle.dumps(metadata)
+    return index
 
 
 class StoredTensors:
@@ -105,7 +90,7 @@ class StoredTensors:
         self.folder = folder
 
     @cached_property
-    def index(self) -> dict[str, dict[str, Any]]:
+    def index(self) -> TensorIndex:
         return json.loads(CHECKPOINT.read(self.folder / FILE_NAME).read_bytes(INDEX))
 
     @cached_property

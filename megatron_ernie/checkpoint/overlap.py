@@ -40,9 +40,10 @@ def plan_copies(boxes: Sequence[Box], blocks_of: Callable[[str], Sequence[B]]) -
         for box in wanted:
             at = np.array(box.offsets)
             first, last = np.maximum(starts, at), np.minimum(stops, at + box.values.shape)
-            for n in np.flatnonzero((first < last).all(1)):
-                target = box.values.detach()[region(first[n] - at, last[n] - first[n])]
-                plan[blocks[n]].append(Copy(target, region(first[n] - starts[n], last[n] - first[n])))
+            (met,) = (first < last).all(1).nonzero()
+            rows = met, (first - at)[met], (first - starts)[met], (last - first)[met]
+            for number, in_box, in_block, sizes in zip(*(row.tolist() for row in rows), strict=True):
+                plan[blocks[number]].append(Copy(box.values.detach()[region(in_box, sizes)], region(in_block, sizes)))
     return plan
 
 

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -23,6 +23,7 @@ from megatron_ernie.checkpoint.manifest import (
     step_folders,
     step_of,
 )
+from megatron_ernie.checkpoint.metadata import write_metadata
 from megatron_ernie.checkpoint.settings import CheckpointSettings
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import discard, draft_of, publishing, remove, writing
@@ -116,15 +117,13 @@ class Saver:
         everything = self.world.gather(written)
         with self._phase(folder):
             if self.world.leads:
-                self._complete(draft_of(folder), manifest, everything, notes)
+                self._complete(draft_of(folder), manifest, chain(*everything), notes)
                 publication.close()
                 self.on_saved()
                 self._prune()
 
-    def _complete(
-        self, draft: Path, manifest: Manifest, written: list[list[Written]], notes: Mapping[str, str]
-    ) -> None:
-        write_index(draft, chain.from_iterable(written))
+    def _complete(self, draft: Path, manifest: Manifest, written: Iterable[Written], notes: Mapping[str, str]) -> None:
+        write_metadata(draft, write_index(draft, written))
         self.tokenizers.save(draft / TOKENIZERS)
         for name, text in notes.items():
             (draft / name).write_text(text, encoding="utf-8")

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from megatron_ernie.checkpoint.boxes import StoredTensors, write_boxes, write_index
 from megatron_ernie.checkpoint.manifest import CHECKPOINT, FILE_NAME
+from megatron_ernie.checkpoint.metadata import write_metadata
 from megatron_ernie.formats import DamagedError
 from megatron_ernie.parallel.sharding import Box, boxes_of_range
 from tests.support.damage import flip
@@ -51,7 +52,8 @@ def any_box(draw, shape):
 
 
 def save(folder, by_rank):
-    write_index(folder, [each for rank, boxes in enumerate(by_rank) for each in write_boxes(folder, rank, boxes)])
+    written = [each for rank, boxes in enumerate(by_rank) for each in write_boxes(folder, rank, boxes)]
+    write_metadata(folder, write_index(folder, written))
     CHECKPOINT.write(folder / FILE_NAME, {}, covers=[folder / "tensors.json"])
 
 
