@@ -94,7 +94,8 @@ def join_world(timeout_minutes: float = TIMEOUT_MINUTES) -> Iterator[World]:
         store, rank, size = next(dist.rendezvous("env://"))
         world = World(rank, size, timeout_minutes)
         store = dist.PrefixStore(f"launch {_number_launch(store, world)}", store)
-        with Watch(store.clone(), rank, size, world.ledger, timeout_minutes).running():
+        own_connection = store.clone()  # type: ignore[attr-defined]
+        with Watch(own_connection, rank, size, world.ledger, timeout_minutes).running():
             with world.ledger.talking("connecting"):
                 dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=PATIENCE)
             yield world

@@ -108,7 +108,7 @@ def compile_slowly():
 def slow_down(rank):
     in_step_4(1, compile_slowly, rank)
     if rank == 0:
-        Provision._text, Saver._commit = slowly(Provision._text), slowly(Saver._commit)
+        Provision._text, Saver._complete = slowly(Provision._text), slowly(Saver._complete)
 
 
 def test_training_a_tokenizer_compiling_and_saving_may_take_longer_than_the_timeout(job):
