@@ -229,10 +229,9 @@ def _configured(key: str, configs: list[dict[str, Any]]) -> str | int | None:
 
 
 def _token_id(tokenizer: Tokenizer, token: str | int | None, role: str, name: str) -> int:
-    vocabulary = tokenizer.get_vocab()
-    if token in vocabulary:
-        return vocabulary[token]
-    if isinstance(token, int) and token in vocabulary.values():
+    if isinstance(token, str) and (found := tokenizer.token_to_id(token)) is not None:
+        return found
+    if isinstance(token, int) and token in tokenizer.get_vocab().values():
         return token
     problem = f"names no {role} token" if token is None else f"does not have the {role} token {token!r}"
     special = [entry.content for entry in tokenizer.get_added_tokens_decoder().values() if entry.special]
