@@ -1,4 +1,4 @@
-"""Reading JSON, and writing files and folders so that a crash leaves the old content or the new, never a part."""
+"""Users' paths, JSON, and writing so that a crash leaves the old content or the new, never a part."""
 
 import json
 import os
@@ -10,6 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ernie.errors import UserError
+
+
+def user_path(path: str | Path) -> Path:
+    """With `~` and `~user` spelt out. As in a shell, a name such as `~old.txt` that is no user's stays as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on such a name)
 
 
 def read_json(file: Path) -> dict[str, Any]:

@@ -2,9 +2,14 @@
 
 import re
 from decimal import Decimal
-from typing import Any, get_args
+from pathlib import Path
+from typing import Annotated, Any, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator
+
+from megatron_ernie.files import user_path
+
+UserPath = Annotated[Path, AfterValidator(user_path)]
 
 
 class Settings(BaseModel):

@@ -12,6 +12,7 @@ from megatron_ernie.checkpoint.shards import Shards
 from megatron_ernie.checkpoint.transformers_config import Architecture, read_architecture
 from megatron_ernie.checkpoint.weights import ShardedWeights
 from megatron_ernie.errors import UserError
+from megatron_ernie.files import user_path
 from megatron_ernie.tokenizers.huggingface import DEFINITION, FILES, download
 from megatron_ernie.tokenizers.text import TextTokenizer, load_text_tokenizer
 
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 def fetch_model(name_or_path: str) -> Path:
     """The folder itself, or the hub's model of that name in the hub's cache. Only files that we read are fetched."""
-    folder = Path(name_or_path).expanduser()
+    folder = user_path(name_or_path)
     on_hub = not folder.exists()
     if on_hub:
         folder = download("model", name_or_path, [*FILES, shards.INDEX, f"{TOKENIZER.as_posix()}/*"])

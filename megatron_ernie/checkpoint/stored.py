@@ -14,6 +14,7 @@ from megatron_ernie.checkpoint.names import tensor_shapes
 from megatron_ernie.checkpoint.shards import MODEL, Shards, header_checksum
 from megatron_ernie.checkpoint.weights import CheckpointWeights, ShardedWeights, Weights
 from megatron_ernie.errors import UserError
+from megatron_ernie.files import user_path
 from megatron_ernie.model.settings import ModelSettings
 from megatron_ernie.parallel.sharding import Box, Index
 from megatron_ernie.tokenizers.bundle import Tokenizers, open_tokenizers
@@ -86,7 +87,7 @@ class StoredModel:
 
 def open_model(path: str | Path) -> StoredModel:
     """Open a run folder at its newest checkpoint, a checkpoint, an export, an import or a Hugging Face folder."""
-    folder = Path(path).expanduser().absolute()
+    folder = user_path(path).absolute()
     with MODEL.reading(folder):
         if (folder / DESCRIPTION).is_file():
             return _open_export(folder)

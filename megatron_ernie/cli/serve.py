@@ -11,6 +11,7 @@ from pydantic import model_validator
 
 from megatron_ernie.cli.options import ConfigFile, Overrides, read_run_config
 from megatron_ernie.errors import UserError
+from megatron_ernie.files import user_path
 from megatron_ernie.sequence.shapes import MEDIA_KINDS, MediaKind
 from megatron_ernie.settings import Settings
 from megatron_ernie.tokenizers.service.settings import ServeSettings
@@ -36,7 +37,7 @@ class ServeConfig(Settings):
         wanted = (self.serve.modality,) if self.serve.modality else MEDIA_KINDS
         for kind in wanted:
             if path := getattr(self.tokenizers, kind).path:
-                found[kind] = Path(path).expanduser()
+                found[kind] = user_path(path)
             elif self.run and (folder := self.run.dir / "tokenizers" / kind).is_dir():
                 found[kind] = folder
         if len(found) > 1:

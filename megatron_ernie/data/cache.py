@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from megatron_ernie.data.arrays import Folder, write_checksums
 from megatron_ernie.errors import UserError
-from megatron_ernie.files import publishing, writing
+from megatron_ernie.files import publishing, user_path, writing
 from megatron_ernie.formats import DamagedError, Format
 
 INDEX = Format("data index", version=1, remedy="Start the same command again, which builds it anew.")
@@ -40,7 +40,7 @@ class Job(NamedTuple):
 def cache_folder(chosen: Path | None) -> Path:
     """Each version has its own, so that several can share a machine."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return (chosen or home / "megatron-ernie" / "data").expanduser().absolute() / f"v{INDEX.version}"
+    return user_path(chosen or home / "megatron-ernie" / "data").absolute() / f"v{INDEX.version}"
 
 
 def seal(draft: Path, manifest: Manifest) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from megatron_ernie.checkpoint.stored import StoredModel
 from megatron_ernie.data.streaming import compose
 from megatron_ernie.errors import UserError
+from megatron_ernie.files import user_path
 from megatron_ernie.inference.request import File, Request, media_file
 from megatron_ernie.media.file import Header, MediaFile
 from megatron_ernie.media.pixels import pixels_for
@@ -99,7 +100,7 @@ class Reader:
 
     def _read_refiner(self, path: str | Path) -> Refiner:
         assert self.stored.tokenizers.vision
-        return Refiner.load(Path(path).expanduser(), self.stored.tokenizers.vision.device)
+        return Refiner.load(user_path(path), self.stored.tokenizers.vision.device)
 
     def _require(self, modality: Modality, action: str) -> None:
         if modality not in (known := self.stored.settings.modalities):

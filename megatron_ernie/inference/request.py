@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from megatron_ernie.errors import UserError
+from megatron_ernie.files import user_path
 from megatron_ernie.media.file import MediaFile, modality_of
 from megatron_ernie.sequence.shapes import MODALITIES, TIME_STRIDE, Grid, Modality
 
@@ -225,4 +226,4 @@ def check_name(path: str | Path, modality: Modality) -> None:
 def media_file(file: object) -> MediaFile:
     if not isinstance(file, File):
         raise UserError(f"a {type(file).__name__} is no file of media. Give its path.")
-    return file if isinstance(file, MediaFile) else MediaFile(Path(file).expanduser())
+    return file if isinstance(file, MediaFile) else MediaFile(user_path(file))

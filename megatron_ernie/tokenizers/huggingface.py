@@ -12,7 +12,7 @@ import numpy as np
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from megatron_ernie.errors import UserError
-from megatron_ernie.files import read_json, write_json
+from megatron_ernie.files import read_json, user_path, write_json
 from megatron_ernie.tokenizers import bpe
 
 DEFINITION = "tokenizer.json"
@@ -165,7 +165,7 @@ def _literal(text: str) -> str:
 
 def _locate(name_or_path: str) -> Path:
     """The tokenizer.json on this machine, with its configs beside it."""
-    path = Path(name_or_path).expanduser()
+    path = user_path(name_or_path)
     if (record := (path.parent if path.is_file() else path) / RECORD).is_file():
         bpe.TEXT_TOKENIZER.read(record).verify()
     if path.is_file():

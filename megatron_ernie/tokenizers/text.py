@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from megatron_ernie.errors import UserError
+from megatron_ernie.files import user_path
 from megatron_ernie.tokenizers import bpe
 from megatron_ernie.tokenizers.bpe_training import learn_merges
 from megatron_ernie.tokenizers.huggingface import ALWAYS_STARTS, HuggingFaceTokenizer
@@ -60,7 +61,7 @@ def load_text_tokenizer(name_or_path: str | Path, settings: TextTokenizerSetting
     The `dropout`, `start_token` and `end_token` that `settings` gives replace the tokenizer's own.
     """
     settings = settings or TextTokenizerSettings()
-    path = Path(name_or_path).expanduser()
+    path = user_path(name_or_path)
     file = path / bpe.FILE_NAME if path.is_dir() else path
     if file.name == bpe.FILE_NAME and file.is_file():
         if settings.start_token is not None or settings.end_token is not None:

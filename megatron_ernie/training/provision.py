@@ -2,12 +2,12 @@
 
 import logging
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from megatron_ernie.checkpoint.manifest import TOKENIZER, TOKENIZERS
 from megatron_ernie.checkpoint.stored import StoredModel
 from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.errors import UserError
+from megatron_ernie.files import user_path
 from megatron_ernie.media.file import MediaFile
 from megatron_ernie.media.probe import Header
 from megatron_ernie.sequence.shapes import MediaKind, Modality
@@ -73,7 +73,7 @@ class Provision:
         """One that needs no training."""
         path, source = getattr(self.config.tokenizers, kind).path, self.source
         inherited = source.tokenizers.media().get(kind) if source else None
-        named = MEDIA_TOKENIZERS[kind].load(Path(path).expanduser()) if path else None
+        named = MEDIA_TOKENIZERS[kind].load(user_path(path)) if path else None
         if source and inherited and named and named.fingerprint() != inherited.fingerprint():
             raise UserError(f"tokenizers.{kind}={path} is not the tokenizer of {source.folder}. Remove the key.")
         if not (inherited or named) and (prepared := self.corpus.prepared_tokenizer(kind)):

@@ -1,11 +1,8 @@
 """The config of `ernie train`, and its sections that belong to the trainer."""
 
-import os
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -22,14 +19,13 @@ from megatron_ernie.model.refiner_settings import RefinerSettings
 from megatron_ernie.model.settings import ModelSettings
 from megatron_ernie.parallel.settings import TIMEOUT_MINUTES, ParallelSettings
 from megatron_ernie.sequence.shapes import AudioShape, VisionShape
-from megatron_ernie.settings import Settings
+from megatron_ernie.settings import Settings, UserPath
 from megatron_ernie.tokenizers.service.settings import ServeSettings, ServicesSettings
 from megatron_ernie.tokenizers.settings import TokenizerSettings
 
 MAX_MICRO_BATCH_TOKENS = 2**20
 """A micro-batch is joined into one sequence, and a mask's tile lists grow with the square of its length."""
 
-Folder = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111 (raises on ~name)
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -37,7 +33,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 class RunSettings(Settings):
     """Where a run lives."""
 
-    dir: Folder
+    dir: UserPath
     """The run folder, on storage that all nodes share. If it holds this run already, the run resumes."""
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Decides the initial weights and the order of the data."""
@@ -45,14 +41,14 @@ class RunSettings(Settings):
     """`auto` takes the GPU if the machine has one."""
     timeout_minutes: PositiveFloat = TIMEOUT_MINUTES
     """How long a rank may be frozen or cut off, or keep others waiting in a step, before the job ends and names it."""
-    resume_from: Folder | None = None
+    resume_from: UserPath | None = None
     """Another run, or one of its checkpoints, to fork: its weights, optimizer state, step and tokenizer."""
 
 
 class ModelSection(ModelSettings):
     """The backbone. Its vocabulary is the tokenizer's."""
 
-    init_from: Folder | None = None
+    init_from: UserPath | None = None
     """A run, checkpoint, export or import whose weights, architecture and tokenizers to start from."""
     vision: VisionShape | None = Field(default=None, exclude=True)
     audio: AudioShape | None = Field(default=None, exclude=True)

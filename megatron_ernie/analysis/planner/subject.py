@@ -1,8 +1,7 @@
 """What the planner takes a config's model to be, with no data to say which modalities it has."""
 
-from pathlib import Path
-
 from megatron_ernie.checkpoint.stored import open_model
+from megatron_ernie.files import user_path
 from megatron_ernie.sequence.shapes import AudioShape
 from megatron_ernie.settings import Settings
 from megatron_ernie.tokenizers.bundle import MEDIA_TOKENIZERS
@@ -33,7 +32,7 @@ def complete(config: Config) -> tuple[Config, int]:
         if not getattr(config.model, kind) and (
             settings.model_dump(exclude_defaults=True) or mixed & set(MODALITIES[kind])
         ):
-            added[kind] = tokenizer.load(Path(settings.path).expanduser()).shape if settings.path else shapes[kind]
+            added[kind] = tokenizer.load(user_path(settings.path)).shape if settings.path else shapes[kind]
     model, given = config.model.model_copy(update=added), tokenizers.text
     check_audio_levels(config, model.audio_levels)
     text = source or (load_text_tokenizer(given.path, given) if given.path else given)

@@ -11,6 +11,7 @@ import numpy as np
 
 from megatron_ernie.config import read_config
 from megatron_ernie.errors import UserError
+from megatron_ernie.files import user_path
 from megatron_ernie.rl.settings import RLConfig
 from megatron_ernie.training.folder import RunFolder
 from megatron_ernie.training.recipe import Recipe
@@ -43,7 +44,7 @@ class History:
     """It reads the folder once, and a trainer may be writing to it."""
 
     def __init__(self, path: Path) -> None:
-        self.folder = folder = RunFolder(path.expanduser())
+        self.folder = folder = RunFolder(user_path(path))
         if not folder.record.is_file():
             problem = "is not a run folder" if folder.path.exists() else "does not exist"
             raise UserError(f"{path} {problem}. Give the run.dir of `ernie train`.")

@@ -20,6 +20,7 @@ from megatron_ernie.data.reading.formats import RECORD_FORMATS, Format, format_o
 from megatron_ernie.data.reading.records import files_behind
 from megatron_ernie.data.settings import SourceSettings
 from megatron_ernie.errors import UserError
+from megatron_ernie.files import user_path
 
 MOST_SPANS = 2**24
 
@@ -91,7 +92,7 @@ def make_plan(inputs: Inputs, config: PrepareConfig, listings: Path) -> Plan:
 
 def _find(pattern: str, config: PrepareConfig) -> Found:
     out = config.prepare.out
-    if out.resolve().is_relative_to(Path(pattern).expanduser().resolve()):
+    if out.resolve().is_relative_to(user_path(pattern).resolve()):
         raise UserError(f"prepare.out={out} lies in {pattern}, and would be read as data. Choose a folder outside it.")
     first, *_ = source_paths([pattern], "data.train")
     found = find(first, "data.train", cache_folder(config.data.cache_dir), config.data.text_key)

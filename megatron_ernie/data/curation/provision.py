@@ -8,6 +8,7 @@ from megatron_ernie.data.curation.pieces import Content, content_of
 from megatron_ernie.data.curation.settings import folder_of
 from megatron_ernie.data.curation.work import Work
 from megatron_ernie.errors import UserError
+from megatron_ernie.files import user_path
 from megatron_ernie.tokenizers.bundle import MEDIA_TOKENIZERS, Tokenizers
 from megatron_ernie.tokenizers.settings import TokenizerSettings
 from megatron_ernie.tokenizers.text import TextTokenizer, load_text_tokenizer, train_text_tokenizer
@@ -20,7 +21,7 @@ class Named:
         path = settings.text.path
         self.text = load_text_tokenizer(folder_of(path, "text") or path, settings.text) if path else None
         self.media = {
-            kind: tokenizer.load(folder_of(str(path), kind) or Path(path).expanduser())
+            kind: tokenizer.load(folder_of(str(path), kind) or user_path(path))
             for kind, tokenizer in MEDIA_TOKENIZERS.items()
             if (path := getattr(settings, kind).path)
         }

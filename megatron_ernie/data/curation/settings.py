@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from megatron_ernie.data.settings import DataSettings
-from megatron_ernie.settings import Settings
+from megatron_ernie.files import user_path
+from megatron_ernie.settings import Settings, UserPath
 from megatron_ernie.tokenizers.settings import TokenizerSettings
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -113,7 +114,7 @@ class ClassifierSettings(Settings):
 
 
 class PrepareSettings(Settings):
-    out: Path
+    out: UserPath
     """A new or empty folder for the result. Under torchrun, all nodes must share it."""
     seed: NonNegativeInt = 0
     """Chooses the text that a new tokenizer is trained on, as `run.seed` does."""
@@ -148,5 +149,5 @@ class PrepareConfig(Settings):
 
 def folder_of(path: str, kind: str) -> Path | None:
     """Where a run, a prepared folder or a folder of tokenizers keeps the one of that kind, if `path` is such."""
-    folders = (Path(os.path.expanduser(path), within, kind) for within in ("tokenizers", ""))  # noqa: PTH111
+    folders = (user_path(path) / within / kind for within in ("tokenizers", ""))
     return next((folder for folder in folders if os.path.isdir(folder)), None)  # noqa: PTH112 (never raises)

@@ -11,6 +11,7 @@ from megatron_ernie.data.indexing.prepared import PREPARED, refuse_link
 from megatron_ernie.data.reading.formats import SOURCES
 from megatron_ernie.data.settings import DataSettings, SourceSettings
 from megatron_ernie.errors import UserError
+from megatron_ernie.files import user_path
 from megatron_ernie.settings import Settings
 
 
@@ -39,7 +40,7 @@ def source_paths(patterns: Sequence[str], key: str) -> list[str]:
 
 def _expand(entries: Sequence[SourceSettings], weights_count: bool) -> Iterator[SourceSettings]:
     for entry in entries:
-        folder = Path(os.path.expanduser(entry.path))  # noqa: PTH111 (Path.expanduser raises on a name such as ~old.txt)
+        folder = user_path(entry.path)
         if not os.path.isfile(folder / SOURCES):  # noqa: PTH113 (never raises)
             yield entry
             continue

@@ -14,6 +14,7 @@ from megatron_ernie.data.reading.folders import group_media
 from megatron_ernie.data.reading.formats import MANIFEST, SOURCES, Format, format_of
 from megatron_ernie.data.reading.tar import UNPACK
 from megatron_ernie.errors import UserError
+from megatron_ernie.files import user_path
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def find_files(pattern: str, key: str) -> list[Path]:
 
 def list_files(pattern: str, key: str) -> list[Path]:
     """As `find_files`, but a flaw in one file is left for its reader to find."""
-    path = _expanded(pattern)
+    path = user_path(pattern)
     with reading(path):
         matches = _matches(path)
         if not matches:
@@ -79,12 +80,8 @@ def list_files(pattern: str, key: str) -> list[Path]:
 
 def find_matches(pattern: str) -> list[Path]:
     """The files and folders that `pattern` itself names."""
-    with reading(path := _expanded(pattern)):
+    with reading(path := user_path(pattern)):
         return _matches(path)
-
-
-def _expanded(pattern: str) -> Path:
-    return Path(os.path.expanduser(pattern))  # noqa: PTH111 (Path.expanduser raises on a name such as ~old.txt)
 
 
 def _matches(path: Path) -> list[Path]:

@@ -3,11 +3,11 @@
 import os
 import re
 import ssl
-from pathlib import Path
 
 import grpc
 
 from megatron_ernie.errors import UserError
+from megatron_ernie.files import user_path
 
 TOKEN_VARIABLE = "ERNIE_SERVICE_TOKEN"
 MAX_BYTES = 2**22
@@ -32,7 +32,7 @@ def read_token(file: str | None, key: str) -> str | None:
 def server_credentials(cert_file: str, key_file: str) -> grpc.ServerCredentials:
     chain, key = _read(cert_file, "serve.cert_file"), _read(key_file, "serve.key_file")
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(_path(cert_file), _path(key_file), password="")
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(user_path(cert_file), user_path(key_file), password="")
     except ssl.SSLError as error:
         raise UserError(
             f"serve.cert_file={cert_file} and serve.key_file={key_file} are not a certificate and its key. "
@@ -44,19 +44,15 @@ def server_credentials(cert_file: str, key_file: str) -> grpc.ServerCredentials:
 def channel_credentials(ca_file: str) -> grpc.ChannelCredentials:
     roots = _read(ca_file, "services.ca_file")
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(_path(ca_file))
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(user_path(ca_file))
     except ssl.SSLError as error:
         raise UserError(f"services.ca_file={ca_file} holds no certificate. Name a PEM file.") from error
     return grpc.ssl_channel_credentials(roots)
 
 
-def _path(file: str) -> Path:
-    return Path(os.path.expanduser(file))  # noqa: PTH111 (raises on ~name)
-
-
 def _read(file: str, key: str) -> bytes:
     try:
-        with _path(file).open("rb") as opened:
+        with user_path(file).open("rb") as opened:
             content = opened.read(MAX_BYTES + 1)
     except OSError as error:
         # Not named, in case the secret itself was pasted in place of its file's name.

@@ -1,14 +1,13 @@
 """The frozen model that a tokenizer learns from."""
 
 import hashlib
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from safetensors import SafetensorError
 
 from megatron_ernie.errors import UserError
-from megatron_ernie.files import read_json
+from megatron_ernie.files import read_json, user_path
 from megatron_ernie.tokenizers.huggingface import download
 from megatron_ernie.training.fitting.job import Job
 
@@ -27,7 +26,7 @@ class Teacher:
     def __init__(self, name: str, job: Job) -> None:
         """`name` is a hub name or a folder."""
         self.name, self.device, self.dtype = name, job.device, job.dtype
-        local = Path(name).expanduser()
+        local = user_path(name)
         self.folder = local if local.is_dir() else download("teacher", name, [CONFIG, f"{WEIGHTS}*"])
         if not (self.folder / CONFIG).is_file():
             raise self._unreadable(f"it has no {CONFIG}")
