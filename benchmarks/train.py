@@ -109,7 +109,7 @@ def peer_with_optimizer(
     config: Config, vocab_size: int, device: torch.device, weights_type: torch.dtype
 ) -> tuple[Any, torch.optim.AdamW]:
     """With our initial weights, `grouped_mm`, SDPA and fused AdamW."""
-    weights = build_trainer(config, vocab_size, torch.device("cpu"), "fp32").model.state_dict()
+    weights = build_trainer(config, vocab_size, device, "fp32").model.state_dict()
     options = {"attn_implementation": "sdpa", "experts_implementation": "grouped_mm"}
     model = build_peer(config.model, vocab_size, weights, **options).to(device, weights_type)
     lr = config.optimizer.lr / config.schedule.warmup_steps

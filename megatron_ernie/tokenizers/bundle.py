@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from megatron_ernie.sequence.shapes import MediaKind
 from megatron_ernie.tokenizers.audio.codec import AudioCodec
@@ -21,6 +22,9 @@ class Tokenizers:
     def media(self) -> dict[MediaKind, MediaTokenizer]:
         """Those that there are."""
         return {kind: tokenizer for kind in MEDIA_TOKENIZERS if (tokenizer := getattr(self, kind))}
+
+    def fingerprints(self) -> dict[Literal["text"] | MediaKind, str]:
+        return {"text": self.text.fingerprint, **{kind: each.fingerprint() for kind, each in self.media().items()}}
 
     def save(self, folder: Path) -> None:
         self.text.save(folder / "text")

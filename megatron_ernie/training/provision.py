@@ -46,7 +46,10 @@ class Provision:
                 raise UserError(
                     f"this node cannot see {self.folder.path}. run.dir must be on storage that all nodes share."
                 )
-            return open_tokenizers(self.folder.path / TOKENIZERS)
+            kept = open_tokenizers(self.folder.path / TOKENIZERS)
+            if self.job.world.leads and self.source and self.folder.saved_step:
+                self._check_unchanged(kept, self.source)
+            return kept
 
     def text(self) -> None:
         with self.job.world.together():
@@ -96,6 +99,25 @@ class Provision:
     def _is_settled(self, kind: str) -> bool:
         """Once a run has taken a step, its tokenizers never change."""
         return self.folder.started and self.folder.tokenizer(kind).is_dir()
+
+    def _check_unchanged(self, kept: Tokenizers, checkpoint: StoredModel) -> None:
+        """A tokenizer that the config names may be gone by now, since the run has a copy. It may not be another."""
+        for kind, trained_with in checkpoint.tokenizers.fingerprints().items():
+            settings, found = (
+                getattr(self.config.tokenizers, kind),
+                {self.folder.tokenizer(kind): kept.fingerprints()[kind]},
+            )
+            if settings.path and (path := user_path(settings.path)).exists():
+                found[path] = (
+                    load_text_tokenizer(path, settings).fingerprint
+                    if kind == "text"
+                    else MEDIA_TOKENIZERS[kind].load(path).fingerprint()
+                )
+            if changed := next((place for place, each in found.items() if each != trained_with), None):
+                raise UserError(
+                    f"{changed} is no longer the {kind} tokenizer that the run in {self.folder.path} trained with. "
+                    f"Move it away to go on with the copy in {checkpoint.folder}, or choose another run.dir."
+                )
 
     def _check_has_weights(self, kind: MediaKind) -> None:
         checkpoint = origin.find_checkpoint(self.config, self.folder)

@@ -212,6 +212,18 @@ def test_a_named_tokenizer_is_kept_with_the_run(job):
     assert_same_run(second, Path("gone"))
 
 
+@pytest.mark.parametrize("place", ["named/tokenizers/text", "run/tokenizers/text"])
+def test_a_replaced_tokenizer_is_refused_by_name(job, place):
+    job.train("run.dir=named", "train.stop_at=1")
+    other = job.train("run.dir=other", "train.stop_at=1", "tokenizers.text.vocab_size=290")
+    job.train("tokenizers.text=named/tokenizers/text", "train.stop_at=1")
+    shutil.copytree(other / "tokenizers" / "text", place, dirs_exist_ok=True)
+    with pytest.raises(UserError, match=f"{place} is no longer the text tokenizer that the run in run trained with"):
+        job.train("tokenizers.text=named/tokenizers/text")
+    shutil.rmtree(place)
+    assert len(read_metrics(job.train("tokenizers.text=named/tokenizers/text", "train.stop_at=2"))) == 2
+
+
 def test_weights_and_biases_gets_the_metrics_only_when_asked(job, monkeypatch):
     wandb = pytest.importorskip("wandb")
     monkeypatch.setenv("WANDB_MODE", "disabled")
