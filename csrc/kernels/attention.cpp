@@ -66,6 +66,8 @@ class Forward {
   Sums sums_;
 };
 
+}  // namespace
+
 void forward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bounds, const Tensor& by_query,
              float scale, const Tensor& out, const Tensor& lse) {
   with_float_type(q, [&]<class T> {
@@ -81,15 +83,4 @@ void forward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bo
   });
 }
 
-}  // namespace
 }  // namespace ernie::attention
-
-namespace ernie {
-
-void bind_attention(pybind11::module_ module) {
-  bind_kernel(module, "attention_forward", &attention::forward);
-  bind_kernel(module, "attention_backward", &attention::backward);
-  bind_kernel(module, "decode_attention", &attention::decode);
-}
-
-}  // namespace ernie

@@ -6,7 +6,7 @@
 #include <limits>
 
 #include "gemm.h"
-#include "tensor.h"
+#include "kernels.h"
 
 namespace ernie::attention {
 
@@ -209,12 +209,5 @@ class Sums {
   Buffer<float> memory_;
   int64_t dim_ = 0, stride_ = 0;
 };
-
-void backward(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bounds, const Tensor& by_query,
-              const Tensor& by_key, float scale, const Tensor& out, const Tensor& lse, const Tensor& grad_out,
-              const Tensor& grad_lse, const Tensor& grad_q, const Tensor& grad_k, const Tensor& grad_v);
-
-void decode(const Tensor& q, const Tensor& key_cache, const Tensor& value_cache, const Tensor& page_table,
-            const Tensor& lengths, float scale, const Tensor& out);
 
 }  // namespace ernie::attention

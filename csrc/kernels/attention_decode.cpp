@@ -9,6 +9,7 @@ namespace {
 
 // A call with fewer elements of keys than this, counted for each query head, takes a few microseconds.
 constexpr int64_t kBriefElements = 1 << 15;
+constexpr int64_t kKeysAhead = 32;
 
 // One KV head of one row's pages.
 template <class T>
@@ -19,10 +20,21 @@ struct Cached {
 
   // The next kLanes keys from `first`. The last repeats past the end, where the cache may hold anything.
   void find(int64_t first, const T* (&found)[kLanes]) const {
-    int64_t page = first / page_size, slot = first % page_size;
-    for (int64_t lane = 0; lane < kLanes; ++lane) {
-      found[lane] = first + lane < length ? cache.at(pages[page], slot, head) : found[lane - 1];
-      if (++slot == page_size) ++page, slot = 0;
+    for (int64_t lane = 0, page = first / page_size, slot = first % page_size; lane < kLanes; ++page, slot = 0) {
+      const int64_t end = std::min({kLanes, lane + page_size - slot, length - first});
+      if (lane == end) return std::fill(found + lane, found + kLanes, found[lane - 1]);
+      for (const T* key = cache.at(pages[page], slot, head); lane < end; key += cache.row_stride) found[lane++] = key;
+    }
+  }
+
+  // Asks for the kLanes keys from `first`. The processor cannot foresee where pages lie, nor skip the other heads.
+  // Unless it is inlined, GCC drops the call, as having no effect.
+  [[gnu::always_inline]] void prefetch(int64_t first, int64_t dim) const {
+    if (first >= length) return;
+    const T* found[kLanes];
+    find(first, found);
+    for (const T* key : found) {
+      for (int64_t d = 0; d < dim; d += 64 / sizeof(T)) __builtin_prefetch(key + d, 0, 2);
     }
   }
 };
@@ -37,6 +49,7 @@ class Group {
     float *scores = scores_.reserve(heads * stride), *inverses = inverses_.reserve(heads);
     const T* block[kLanes];
     for (int64_t key = 0; key < length; key += kLanes) {
+      keys.prefetch(key + kKeysAhead, dim);
       keys.find(key, block);
       for (int64_t head = 0; head < heads; ++head) {
         const Vec score = dot_each(q + head * dim, block, dim) * (scale * kLog2E);
@@ -47,15 +60,20 @@ class Group {
     sums_.clear(heads, dim);
     const auto add = sums_.adder(0);
     for (int64_t key = 0; key < length; key += kLanes) {
+      values.prefetch(key + kKeysAhead, dim);
       values.find(key, block);
-      for (int64_t head = 0; head < heads; ++head) {
-        const float* weights = scores + head * stride + key;
-        for_vectors(dim, [&](int64_t d, auto count) {
-          Vec sum{};
-          for (int lane = 0; lane < kLanes; ++lane) sum += load(block[lane] + d, count) * weights[lane];
-          add(head, d, sum, count);
-        });
-      }
+      for_vectors(dim, [&](int64_t d, auto count) {
+        Vec parts[kLanes];
+#pragma GCC unroll 16
+        for (int lane = 0; lane < kLanes; ++lane) parts[lane] = load(block[lane] + d, count);
+        for (int64_t head = 0; head < heads; ++head) {
+          const float* weights = scores + head * stride + key;
+          Vec halves[2] = {};
+#pragma GCC unroll 16
+          for (int lane = 0; lane < kLanes; ++lane) halves[lane % 2] += parts[lane] * weights[lane];
+          add(head, d, halves[0] + halves[1], count);
+        }
+      });
     }
     for (int64_t head = 0; head < heads; ++head) sums_.write_row(head, inverses[head], out + head * dim);
   }
@@ -64,17 +82,16 @@ class Group {
   // Lane n is the product of `query` and `keys[n]`.
   template <class T>
   static Vec dot_each(const T* query, const T* const (&keys)[kLanes], int64_t dim) {
-    WordVec products[kLanes] = {};
-    for_vectors(dim, [&](int64_t d, auto count) {
-      const Vec part = load(query + d, count);
+    using F = Factor<T>;
+    Vec sums[kLanes] = {};
+    for_words<F>(dim, [&](int64_t d, auto count) {
+      const WordVec part = words::along<F>(query + d, count);
+#pragma GCC unroll 16
       for (int lane = 0; lane < kLanes; ++lane) {
-        products[lane] = WordVec(Vec(products[lane]) + part * load(keys[lane] + d, count));
+        sums[lane] = words::multiply_add<F>(sums[lane], part, words::along<F>(keys[lane] + d, count));
       }
     });
-    words::transpose(products);
-    Vec sums{};
-    for (WordVec product : products) sums += Vec(product);
-    return sums;
+    return reduce_each(sums);
   }
 
   // Turns scores into weights, and returns the factor that makes them sum to 1.
@@ -98,14 +115,14 @@ void check_pages(const Tensor& cache, const Tensor& page_table, const int32_t* l
   const int64_t max_pages = page_table.sizes[1], page_size = cache.sizes[1];
   for (int64_t row = 0; row < page_table.sizes[0]; ++row) {
     if (lengths[row] < 0 || lengths[row] > max_pages * page_size) {
-      throw pybind11::value_error("lengths[" + std::to_string(row) + "] is " + std::to_string(lengths[row]) +
+      throw std::invalid_argument("lengths[" + std::to_string(row) + "] is " + std::to_string(lengths[row]) +
                                   "; it must be from 0 to the " + std::to_string(max_pages * page_size) +
                                   " keys that a row of page_table holds");
     }
     const int32_t* pages = page_table.data<int32_t>() + row * max_pages;
     for (int64_t i = 0; i < ceil_div(lengths[row], page_size); ++i) {
       if (pages[i] >= 0 && pages[i] < cache.sizes[0]) continue;
-      throw pybind11::value_error("page_table[" + std::to_string(row) + "] uses page " + std::to_string(pages[i]) +
+      throw std::invalid_argument("page_table[" + std::to_string(row) + "] uses page " + std::to_string(pages[i]) +
                                   ", but the caches have " + std::to_string(cache.sizes[0]) + " pages");
     }
   }

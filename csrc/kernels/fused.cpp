@@ -2,15 +2,13 @@
 #include <cmath>
 #include <functional>
 #include <numeric>
-#include <optional>
+#include <utility>
 
+#include "kernels.h"
 #include "parallel.h"
-#include "tensor.h"
 
 namespace ernie {
 namespace {
-
-using MaybeTensor = std::optional<Tensor>;
 
 int64_t count_rows(const Tensor& tensor) {
   return std::accumulate(tensor.sizes.begin(), tensor.sizes.end() - 1, int64_t{1}, std::multiplies{});
@@ -33,25 +31,56 @@ void with_stream_type(const Tensor& narrow, const Tensor& stream, Body&& body) {
   });
 }
 
+// A sum of products in two halves that take turns, so that no addition waits for the one before it.
+struct Dot {
+  Vec next{}, last{};
+
+  void add(Vec a, Vec b) { next = std::exchange(last, next + a * b); }
+  float total() const { return reduce_sum(next + last); }
+};
+
 template <class S, class T>
 void normalize_row(const S* x, const float* gains, T* normed, int64_t width, float eps) {
-  Vec squares{};
+  Dot squares;
   for_vectors(width, [&](int64_t i, auto count) {
     const Vec value = load(x + i, count);
-    squares += value * value;
+    squares.add(value, value);
   });
-  const float scale = 1 / std::sqrt(reduce_sum(squares) / width + eps);
+  const float scale = 1 / std::sqrt(squares.total() / width + eps);
   for_vectors(width, [&](int64_t i, auto count) {
     store(normed + i, load(x + i, count) * scale * load(gains + i, count), count);
   });
 }
 
-void rms_norm_forward(Tensor x, MaybeTensor residual, Tensor weight, Tensor normed, MaybeTensor total, float eps) {
+// Writes the gradient of x, plus `extra` if there is one, and adds that of the gains to `share`.
+template <class T, class S>
+void normalize_row_backward(const T* grad, const S* extra, const S* x, const float* gains, S* grad_x, float* share,
+                            int64_t width, float eps) {
+  Dot squares, overlap;
+  for_vectors(width, [&](int64_t i, auto count) {
+    const Vec value = load(x + i, count);
+    squares.add(value, value);
+    overlap.add(value, load(grad + i, count) * load(gains + i, count));
+  });
+  const float scale = 1 / std::sqrt(squares.total() / width + eps), along = overlap.total() * scale / width;
+  for_vectors(width, [&](int64_t i, auto count) {
+    const Vec unit = load(x + i, count) * scale, pull = load(grad + i, count);
+    const Vec result = (pull * load(gains + i, count) - unit * along) * scale;
+    store(share + i, load(share + i, count) + pull * unit, count);
+    store(grad_x + i, extra ? result + load(extra + i, count) : result, count);
+  });
+}
+
+}  // namespace
+
+void rms_norm_forward(const Tensor& x, const MaybeTensor& residual, const Tensor& weight, const Tensor& normed,
+                      const MaybeTensor& total, float eps) {
   const std::vector<float> gains = to_floats(weight);
   const int64_t width = gains.size();
-  with_stream_type(x, residual.value_or(x), [&]<class T, class S> {
+  const Tensor& wider = residual ? *residual : x;
+  with_stream_type(x, wider, [&]<class T, class S> {
     const T* input = x.data<T>();
-    const S* stream = residual.value_or(x).data<S>();
+    const S* stream = wider.data<S>();
     S* sums = total ? total->data<S>() : nullptr;
     T* output = normed.data<T>();
     parallel_rows(count_rows(x), rows_per_task(width), [&](int64_t begin, int64_t end) {
@@ -67,27 +96,8 @@ void rms_norm_forward(Tensor x, MaybeTensor residual, Tensor weight, Tensor norm
   });
 }
 
-// Writes the gradient of x, plus `extra` if there is one, and adds that of the gains to `share`.
-template <class T, class S>
-void normalize_row_backward(const T* grad, const S* extra, const S* x, const float* gains, S* grad_x, float* share,
-                            int64_t width, float eps) {
-  Vec squares{}, overlap{};
-  for_vectors(width, [&](int64_t i, auto count) {
-    const Vec value = load(x + i, count);
-    squares += value * value;
-    overlap += value * (load(grad + i, count) * load(gains + i, count));
-  });
-  const float scale = 1 / std::sqrt(reduce_sum(squares) / width + eps), along = reduce_sum(overlap) * scale / width;
-  for_vectors(width, [&](int64_t i, auto count) {
-    const Vec unit = load(x + i, count) * scale, pull = load(grad + i, count);
-    const Vec result = (pull * load(gains + i, count) - unit * along) * scale;
-    store(share + i, load(share + i, count) + pull * unit, count);
-    store(grad_x + i, extra ? result + load(extra + i, count) : result, count);
-  });
-}
-
-void rms_norm_backward(Tensor grad, MaybeTensor grad_total, Tensor x, Tensor weight, Tensor grad_x, Tensor grad_weight,
-                       float eps) {
+void rms_norm_backward(const Tensor& grad, const MaybeTensor& grad_total, const Tensor& x, const Tensor& weight,
+                       const Tensor& grad_x, const Tensor& grad_weight, float eps) {
   constexpr int64_t kMostShares = 128;
   const std::vector<float> gains = to_floats(weight);
   const int64_t width = gains.size(), rows = count_rows(x);
@@ -111,20 +121,9 @@ void rms_norm_backward(Tensor grad, MaybeTensor grad_total, Tensor x, Tensor wei
   with_float_type(grad_weight, [&]<class T> { convert(shares.data(), grad_weight.data<T>(), width); });
 }
 
-// Lane n of the result is lane `lanes[n]` of `value`.
-inline Vec pick(Vec value, IntVec lanes) {
-#ifdef __clang__
-  Vec picked;
-  for (int lane = 0; lane < kLanes; ++lane) picked[lane] = value[lanes[lane]];
-  return picked;
-#else
-  return __builtin_shuffle(value, lanes);
-#endif
-}
-
 // Turns x [tokens, heads, dim], strided but for its last dimension, by table [positions, dim] of (cos, sin), which
 // repeats over the tokens. A `direction` of -1 turns back.
-void rotate_pairs(Tensor x, Tensor table, Tensor out, float direction) {
+void rotate_pairs(const Tensor& x, const Tensor& table, const Tensor& out, float direction) {
   const int64_t heads = x.sizes[1], dim = x.sizes[2], token_stride = x.strides[0], head_stride = x.strides[1];
   const float* turns = table.data<float>();
   with_float_type(x, [&]<class T> {
@@ -138,10 +137,11 @@ void rotate_pairs(Tensor x, Tensor table, Tensor out, float direction) {
         const T* source = input + token * token_stride;
         T* target = output + token * heads * dim;
         for_vectors(dim, [=](int64_t i, auto count) {
-          const Vec both = load(turn + i, count), cos = pick(both, lanes & ~1), sin = pick(both, lanes | 1) * signs;
+          const Vec both = load(turn + i, count);
+          const Vec cos = pick(both, both, lanes & ~1), sin = pick(both, both, lanes | 1) * signs;
           for (int64_t head = 0; head < heads; ++head) {
             const Vec value = load(source + head * head_stride + i, count);
-            store(target + head * dim + i, value * cos + pick(value, lanes ^ 1) * sin, count);
+            store(target + head * dim + i, value * cos + pick(value, value, lanes ^ 1) * sin, count);
           }
         });
       }
@@ -149,7 +149,7 @@ void rotate_pairs(Tensor x, Tensor table, Tensor out, float direction) {
   });
 }
 
-void swiglu_forward(Tensor gate_up, Tensor out) {
+void swiglu_forward(const Tensor& gate_up, const Tensor& out) {
   const int64_t width = out.sizes.back();
   with_float_type(gate_up, [&]<class T> {
     const T* input = gate_up.data<T>();
@@ -165,7 +165,7 @@ void swiglu_forward(Tensor gate_up, Tensor out) {
   });
 }
 
-void swiglu_backward(Tensor grad, Tensor gate_up, Tensor grad_gate_up) {
+void swiglu_backward(const Tensor& grad, const Tensor& gate_up, const Tensor& grad_gate_up) {
   const int64_t width = grad.sizes.back();
   with_float_type(gate_up, [&]<class T> {
     const T *pulls = grad.data<T>(), *input = gate_up.data<T>();
@@ -181,19 +181,6 @@ void swiglu_backward(Tensor grad, Tensor gate_up, Tensor grad_gate_up) {
       }
     });
   });
-}
-
-}  // namespace
-
-void bind_fused_loss(pybind11::module_& module);
-
-void bind_fused(pybind11::module_ module) {
-  bind_kernel(module, "rms_norm_forward", &rms_norm_forward);
-  bind_kernel(module, "rms_norm_backward", &rms_norm_backward);
-  bind_kernel(module, "rotate_pairs", &rotate_pairs);
-  bind_kernel(module, "swiglu_forward", &swiglu_forward);
-  bind_kernel(module, "swiglu_backward", &swiglu_backward);
-  bind_fused_loss(module);
 }
 
 }  // namespace ernie

@@ -24,6 +24,8 @@ void for_each_id(const Tensor& ids, int64_t experts, Body body) {
   ids.holds<int32_t>() ? visit(ids.data<int32_t>()) : visit(ids.data<int64_t>());
 }
 
+}  // namespace
+
 void count(const Tensor& ids, const Tensor& result) {
   int64_t* counts = result.data<int64_t>();
   std::fill_n(counts, result.sizes[0], 0);
@@ -109,21 +111,6 @@ void quantize_weights(const Tensor& weights, int64_t parts, const Tensor& values
       }
     });
   });
-}
-
-}  // namespace
-
-void bind_moe_products(pybind11::module_& module);
-void bind_moe_router(pybind11::module_& module);
-
-void bind_moe(pybind11::module_ module) {
-  bind_kernel(module, "count", &count);
-  bind_kernel(module, "sort", &sort);
-  bind_kernel(module, "combine", &combine);
-  bind_kernel(module, "convert_rows", &convert_rows);
-  bind_kernel(module, "quantize_weights", &quantize_weights);
-  bind_moe_products(module);
-  bind_moe_router(module);
 }
 
 }  // namespace ernie

@@ -1,6 +1,7 @@
 // The experts' grouped matrix products. FP8 operands are dequantised, which is exact, and multiplied as bf16.
-#include "moe_prefetch.h"
+#include "gemm_unpacked.h"
 #include "moe_rows.h"
+#include "prefetch.h"
 
 namespace ernie {
 namespace {
@@ -159,61 +160,6 @@ void for_each_product(const Operand& rows, bool by_token, const Operand& matrice
   });
 }
 
-void project_up(const Operand& inputs, const Operand& gate_up, const Tensor& routing_weights,
-                const LayoutTensors& tensors, const std::optional<Operand>& hidden_out,
-                const Operand& activations_out) {
-  const Layout layout(tensors);
-  const Rows activations(activations_out);
-  const std::optional<Rows> hidden(hidden_out);
-  const float* routing = routing_weights.data<float>();
-  const int64_t width = activations.width;
-  std::vector<Side> touched{{activations_out, false}};
-  if (hidden) touched.emplace_back(*hidden_out, false);
-  for_each_product(inputs, true, gate_up, width, layout, touched, [&](int64_t row, float* sums, float*) {
-    if (hidden) hidden->write(row * 2 * width, 2 * width, sums);
-    const float weight = routing[layout.slots[row]];
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const Vec gate = load(sums + i, width - i), up = load(sums + width + i, width - i);
-      store(sums + i, gate * sigmoid(gate) * up * weight, width - i);
-    }
-    activations.write(row * width, width, sums);
-  });
-}
-
-void project(const Operand& rows, const Operand& weights, const LayoutTensors& tensors, const Tensor& result) {
-  const Rows target(result);
-  for_each_product(rows, false, weights, target.width, Layout(tensors), {{{result, std::nullopt}, false}},
-                   [&](int64_t row, float* sums, float*) { target.write(row * target.width, target.width, sums); });
-}
-
-void project_back(const Operand& grads, const Operand& down, const Operand& hidden_in, const Tensor& routing_weights,
-                  const LayoutTensors& tensors, const Operand& grad_hidden_out, const Operand& activations_out,
-                  const Tensor& grad_routing_out) {
-  const Layout layout(tensors);
-  const Rows hidden(hidden_in), grad_hidden(grad_hidden_out), activations(activations_out);
-  const float* routing = routing_weights.data<float>();
-  float* grad_routing = grad_routing_out.data<float>();
-  const int64_t width = hidden.width;
-  const std::vector<Side> touched{{hidden_in, false}, {grad_hidden_out, false}, {activations_out, false}};
-  for_each_product(grads, true, down, width, layout, touched, [&](int64_t row, float* sums, float* halves) {
-    hidden.read(row * 2 * width, 2 * width, halves);
-    const float weight = routing[layout.slots[row]];
-    Vec grad_weight{};
-    for (int64_t i = 0; i < width; i += kLanes) {
-      const int64_t count = width - i;
-      const Vec gate = load(halves + i, count), up = load(halves + width + i, count), grad = load(sums + i, count);
-      const Vec open = sigmoid(gate), silu = gate * open;
-      grad_weight += grad * (silu * up);
-      store(halves + i, grad * weight * up * (open + silu * (1.0f - open)), count);
-      store(halves + width + i, grad * weight * silu, count);
-      store(sums + i, silu * up * weight, count);
-    }
-    grad_routing[layout.slots[row]] = reduce_sum(grad_weight);
-    grad_hidden.write(row * 2 * width, 2 * width, halves);
-    activations.write(row * width, width, sums);
-  });
-}
-
 // Rounds values [rows, columns] to FP8 with a scale for each 128x1 block.
 template <class F>
 void round_columns(F* values, int64_t rows, int64_t columns) {
@@ -299,24 +245,71 @@ void weight_gradient(const Side& left, const Side& right, const Layout& layout, 
   });
 }
 
+}  // namespace
+
+void project_up(const Operand& inputs, const Operand& gate_up, const Tensor& routing_weights,
+                const LayoutTensors& tensors, const std::optional<Operand>& hidden_out,
+                const Operand& activations_out) {
+  const Layout layout(tensors);
+  const Rows activations(activations_out);
+  const std::optional<Rows> hidden(hidden_out);
+  const float* routing = routing_weights.data<float>();
+  const int64_t width = activations.width;
+  std::vector<Side> touched{{activations_out, false}};
+  if (hidden) touched.emplace_back(*hidden_out, false);
+  for_each_product(inputs, true, gate_up, width, layout, touched, [&](int64_t row, float* sums, float*) {
+    if (hidden) hidden->write(row * 2 * width, 2 * width, sums);
+    const float weight = routing[layout.slots[row]];
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const Vec gate = load(sums + i, width - i), up = load(sums + width + i, width - i);
+      store(sums + i, gate * sigmoid(gate) * up * weight, width - i);
+    }
+    activations.write(row * width, width, sums);
+  });
+}
+
+void project(const Operand& rows, const Operand& weights, const LayoutTensors& tensors, const Tensor& result) {
+  const Rows target(result);
+  for_each_product(rows, false, weights, target.width, Layout(tensors), {{{result, std::nullopt}, false}},
+                   [&](int64_t row, float* sums, float*) { target.write(row * target.width, target.width, sums); });
+}
+
+void project_back(const Operand& grads, const Operand& down, const Operand& hidden_in, const Tensor& routing_weights,
+                  const LayoutTensors& tensors, const Operand& grad_hidden_out, const Operand& activations_out,
+                  const Tensor& grad_routing_out) {
+  const Layout layout(tensors);
+  const Rows hidden(hidden_in), grad_hidden(grad_hidden_out), activations(activations_out);
+  const float* routing = routing_weights.data<float>();
+  float* grad_routing = grad_routing_out.data<float>();
+  const int64_t width = hidden.width;
+  const std::vector<Side> touched{{hidden_in, false}, {grad_hidden_out, false}, {activations_out, false}};
+  for_each_product(grads, true, down, width, layout, touched, [&](int64_t row, float* sums, float* halves) {
+    hidden.read(row * 2 * width, 2 * width, halves);
+    const float weight = routing[layout.slots[row]];
+    Vec grad_weight{};
+    for (int64_t i = 0; i < width; i += kLanes) {
+      const int64_t count = width - i;
+      const Vec gate = load(halves + i, count), up = load(halves + width + i, count), grad = load(sums + i, count);
+      const Vec open = sigmoid(gate), silu = gate * open;
+      grad_weight += grad * (silu * up);
+      store(halves + i, grad * weight * up * (open + silu * (1.0f - open)), count);
+      store(halves + width + i, grad * weight * silu, count);
+      store(sums + i, silu * up * weight, count);
+    }
+    grad_routing[layout.slots[row]] = reduce_sum(grad_weight);
+    grad_hidden.write(row * 2 * width, 2 * width, halves);
+    activations.write(row * width, width, sums);
+  });
+}
+
 void weight_gradients(const Operand& inputs, const Operand& grads, const Operand& grad_hidden,
                       const Operand& activations, const LayoutTensors& tensors,
-                      const std::optional<Tensor>& grad_gate_up, const std::optional<Tensor>& grad_down,
-                      bool accumulate) {
+                      const MaybeTensor& grad_gate_up, const MaybeTensor& grad_down, bool accumulate) {
   const Layout layout(tensors);
   with_factor_type(inputs, [&]<class F> {
     if (grad_gate_up) weight_gradient<F>({grad_hidden, false}, {inputs, true}, layout, *grad_gate_up, accumulate);
     if (grad_down) weight_gradient<F>({grads, true}, {activations, false}, layout, *grad_down, accumulate);
   });
-}
-
-}  // namespace
-
-void bind_moe_products(pybind11::module_& module) {
-  bind_kernel(module, "project_up", &project_up);
-  bind_kernel(module, "project", &project);
-  bind_kernel(module, "project_back", &project_back);
-  bind_kernel(module, "weight_gradients", &weight_gradients);
 }
 
 }  // namespace ernie

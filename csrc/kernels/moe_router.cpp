@@ -1,9 +1,8 @@
 // The router: softmax, top-k and renormalisation in one pass over each token's logits. See moe/router.py.
 #include <limits>
-#include <optional>
 
+#include "kernels.h"
 #include "parallel.h"
-#include "tensor.h"
 
 namespace ernie {
 namespace {
@@ -48,8 +47,10 @@ float sum_chosen(const std::vector<float>& probabilities, const int32_t* ids, in
   return sum;
 }
 
-void route(const Tensor& all_logits, const Tensor& biases, const std::optional<Tensor>& expert_mask,
-           const std::optional<Tensor>& forced_ids, float floor, const Tensor& ids_out, const Tensor& weights_out) {
+}  // namespace
+
+void route(const Tensor& all_logits, const Tensor& biases, const MaybeTensor& expert_mask,
+           const MaybeTensor& forced_ids, float floor, const Tensor& ids_out, const Tensor& weights_out) {
   const int64_t experts = all_logits.sizes[1], top_k = ids_out.sizes[1], padded = round_up(experts, kLanes);
   const float *logits = all_logits.data<float>(), *bias = biases.data<float>();
   const int64_t* forced = forced_ids ? forced_ids->data<int64_t>() : nullptr;
@@ -102,13 +103,6 @@ void route_backward(const Tensor& all_logits, const Tensor& all_ids, const Tenso
       }
     }
   });
-}
-
-}  // namespace
-
-void bind_moe_router(pybind11::module_& module) {
-  bind_kernel(module, "route", &route);
-  bind_kernel(module, "route_backward", &route_backward);
 }
 
 }  // namespace ernie

@@ -7,7 +7,7 @@
 #include <utility>
 #include <variant>
 
-#include "tensor.h"
+#include "kernels.h"
 
 namespace ernie {
 
@@ -18,9 +18,6 @@ template <> inline constexpr const char* kTypeName<Fp8> = "torch.float8_e4m3fn";
 
 constexpr int64_t kBlock = 128;
 typedef uint8_t ByteVec __attribute__((vector_size(kLanes)));
-
-using Operand = std::pair<Tensor, std::optional<Tensor>>;
-using LayoutTensors = std::tuple<Tensor, Tensor, Tensor>;
 
 struct Layout {
   int32_t *slots, *rows, *offsets;

@@ -151,6 +151,30 @@ inline float reduce_sum(Vec value) {
 #endif
 }
 
+// Lane n of the result is lane `lanes[n]` of `low` and `high` end to end.
+inline Vec pick(Vec low, Vec high, IntVec lanes) {
+#ifdef __clang__
+  Vec picked;
+  for (int lane = 0; lane < kLanes; ++lane) picked[lane] = (lanes[lane] < kLanes ? low : high)[lanes[lane] % kLanes];
+  return picked;
+#else
+  return __builtin_shuffle(low, high, lanes);
+#endif
+}
+
+// Lane n is the sum of `values[n]`, which are used up. Each round adds neighbouring lanes, and so halves the vectors.
+[[gnu::always_inline]] inline Vec reduce_each(Vec (&values)[kLanes]) {
+  const IntVec even = lane_numbers() * 2, odd = even + 1;
+#pragma GCC unroll 4
+  for (int count = kLanes / 2; count > 0; count /= 2) {
+#pragma GCC unroll 8
+    for (int i = 0; i < count; ++i) {
+      values[i] = pick(values[2 * i], values[2 * i + 1], even) + pick(values[2 * i], values[2 * i + 1], odd);
+    }
+  }
+  return values[0];
+}
+
 inline float reduce_max(Vec value) {
 #ifdef __AVX512F__
   return _mm512_reduce_max_ps(value);

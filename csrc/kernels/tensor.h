@@ -1,10 +1,7 @@
-// A view of a PyTorch CPU tensor, read through its Python attributes so that no torch header is needed.
+// A view of a PyTorch CPU tensor, which module.cpp makes.
 #pragma once
 
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
-#include <map>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -43,9 +40,11 @@ struct Tensor {
   }
 
   [[noreturn]] void refuse_type(const std::string& expected) const {
-    throw pybind11::type_error("expected " + expected + ", not " + std::string(dtype));
+    throw std::invalid_argument("expected " + expected + ", not " + std::string(dtype));
   }
 };
+
+using MaybeTensor = std::optional<Tensor>;
 
 // Calls `body.template operator()<T>()` with the tensor's element type: with_float_type(x, [&]<class T> { ... }).
 template <class Body>
@@ -56,49 +55,4 @@ void with_float_type(const Tensor& tensor, Body&& body) {
   tensor.refuse_type("float32, bfloat16 or float16");
 }
 
-// Exports a kernel, which runs without the interpreter lock.
-template <class Function>
-void bind_kernel(pybind11::module_& module, const char* name, Function function) {
-  module.def(name, function, pybind11::call_guard<pybind11::gil_scoped_release>());
-}
-
 }  // namespace ernie
-
-template <>
-struct pybind11::detail::type_caster<ernie::Tensor> {
-  PYBIND11_TYPE_CASTER(ernie::Tensor, const_name("Tensor"));
-
-  // Generation calls kernels on single rows, where this is much of the work. So no string is made twice.
-  bool load(handle source, bool) {
-    static const handle is_cpu = intern("is_cpu"), data_ptr = intern("data_ptr"), dtype = intern("dtype"),
-                        shape = intern("shape"), stride = intern("stride");
-    if (getattr(source, is_cpu, none()).ptr() != Py_True) return false;
-    value = {call(source, data_ptr).cast<uintptr_t>(), name_of(source.attr(dtype)), integers(source.attr(shape)),
-             integers(call(source, stride))};
-    return true;
-  }
-
- private:
-  static handle intern(const char* name) { return PyUnicode_InternFromString(name); }
-
-  static object call(handle source, handle method) {
-    PyObject* result = PyObject_CallMethodNoArgs(source.ptr(), method.ptr());
-    if (!result) throw error_already_set();
-    return reinterpret_steal<object>(result);
-  }
-
-  // PyTorch has one lasting object for each dtype. The interpreter lock guards the map.
-  static std::string_view name_of(const object& dtype) {
-    static std::map<PyObject*, std::string> names;
-    std::string& name = names[dtype.ptr()];
-    if (name.empty()) name = str(dtype);
-    return name;
-  }
-
-  static std::vector<int64_t> integers(const tuple& items) {
-    std::vector<int64_t> result;
-    result.reserve(items.size());
-    for (handle item : items) result.push_back(item.cast<int64_t>());
-    return result;
-  }
-};
