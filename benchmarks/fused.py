@@ -3,7 +3,8 @@
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +47,8 @@ class Case(NamedTuple):
     liger: Layer | None = None
     to_compile: Layer | None = None
     """What suits torch.compile better than `eager`."""
+    others: Mapping[str, Layer] = {}
+    """Further contenders, by name."""
 
 
 def run(options: Options) -> Iterator[Result]:
@@ -65,7 +68,7 @@ def _copy(size: Size, device: torch.device) -> Result:
 
 def _measure(case: Case, device: torch.device, bandwidth: float) -> Result:
     compiled = torch.compile(case.to_compile or case.eager, dynamic=False, fullgraph=True)
-    layers, notes = {OURS: case.ours, "PyTorch": case.eager, "torch.compile": compiled}, {}
+    layers, notes = {OURS: case.ours, **case.others, "PyTorch": case.eager, "torch.compile": compiled}, {}
     if case.liger is None:
         notes["Liger"] = "has no such kernel"
     elif device.type != "cuda":
@@ -180,6 +183,9 @@ def _swiglu(size: Size, device: torch.device) -> Case:
 
 
 def _loss(size: Size, device: torch.device) -> Case:
+    def ours(*inputs: Tensor, keep_logits: bool = False) -> Tensor:
+        return -ernie_kernels.linear_cross_entropy(*inputs, keep_logits=keep_logits).log_probs.mean()
+
     def liger(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
         fused = _liger("transformers.functional").liger_fused_linear_cross_entropy
         return fused(hidden, weight, targets, accum_dtype=torch.float32)
@@ -190,7 +196,8 @@ def _loss(size: Size, device: torch.device) -> Case:
     return Case(
         f"linear + cross-entropy, {size.tokens} x {size.hidden} x {size.vocabulary}",
         (hidden, weight, torch.randint(size.vocabulary, (size.tokens,), device=device)),
-        ours=lambda *inputs: -ernie_kernels.linear_cross_entropy(*inputs).log_probs.mean(),
+        ours=partial(ours, keep_logits=True),
+        others={f"{OURS}, without keeping the logits": ours},
         eager=lambda hidden, weight, targets: functional.cross_entropy((hidden @ weight.T).float(), targets),
         liger=liger,
         work=6 * size.tokens * weight.numel() / 1e12,

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megatron_ernie.model.audio import AudioInput, CodeHead
+from megatron_ernie.model.head import foreseen_log_probs
 from megatron_ernie.model.layers import Attention, DenseMLP, Norm
 from megatron_ernie.model.moe import MixtureOfExperts, RoutedExperts, Router
 from megatron_ernie.model.rows import Rows
@@ -56,7 +57,7 @@ class Backbone(nn.Module):
     def __init__(self, settings: ModelSettings, vocab_size: int, place: Placement) -> None:
         super().__init__()
         mesh = place.mesh
-        self.settings, self.dtype, self.tp = settings, place.dtype, mesh.tp
+        self.settings, self.dtype, self.fp8, self.tp = settings, place.dtype, place.fp8, mesh.tp
         self.stage_layers = mesh.layout.layers_by_stage(settings.layers)
         first, last = mesh.pp.index == 0, mesh.pp.index == mesh.pp.size - 1
 
@@ -114,29 +115,43 @@ class Backbone(nn.Module):
             hidden.requires_grad_()
         return hidden
 
+    def look_ahead(self, depth: int, hidden: Tensor, following: Tensor, rows: Rows) -> Tensor:
+        """The state of MTP module `depth`, from the one before it and the token [all rows] that follows each row."""
+        return self.mtp[depth](hidden, embed(following, self.tp, self.embedding), rows)
+
     def add_losses(self, hidden: Tensor, rows: Rows) -> None:
         """From the last stage's output, add the terms of text and vision to `rows.losses`."""
         weights, scored = rows.own.weights[0], rows.text_rows()
         if scored is not None:
             scored = to_device(scored, hidden.device)
             weights = weights[scored[self.tp.index]]
-        sums = (self.losses(hidden, rows, scored) * weights).sum(0)
-        for term, value in zip(text_terms(rows.settings), sums.unbind(), strict=True):
+        terms, grads = text_terms(rows.settings), None
+        if rows.scales:
+            grads = torch.stack([weights[:, depth] * rows.scales.get(term, 0) for depth, term in enumerate(terms)], 1)
+        sums = (self.losses(hidden, rows, scored, grads) * weights).sum(0)
+        for term, value in zip(terms, sums.unbind(), strict=True):
             rows.add_loss(term, value)
         if self.bit_heads:
             self.bit_heads(hidden, rows)
 
-    def losses(self, hidden: Tensor, rows: Rows, scored: Tensor | None = None) -> Tensor:
-        """The cross-entropy [own rows, 1 + MTP depth] of each target, or of those in the `scored` text rows."""
+    def losses(self, hidden: Tensor, rows: Rows, scored: Tensor | None = None, grads: Tensor | None = None) -> Tensor:
+        """The cross-entropy [own rows, 1 + MTP depth] of each target, or of those in the `scored` text rows.
+
+        With `grads`, the very gradients that backward will bring for the result, the head takes one product less.
+        """
         targets, states = rows.batch.targets[0], [hidden]
-        for depth, module in enumerate(self.mtp[: rows.settings.mtp_depth]):
-            states.append(module(states[-1], embed(targets[:, depth], self.tp, self.embedding), rows))
+        for depth in range(rows.settings.mtp_depth):
+            states.append(self.look_ahead(depth, states[-1], targets[:, depth], rows))
         if scored is not None:
             states = [state.index_select(0, scored[self.tp.index]) for state in states]
             targets = targets.unflatten(0, (self.tp.size, -1)).take_along_dim(scored[..., None], 1).flatten(0, 1)
-        head, most = self.output_head, rows.keeper.settings.loss_rows
-        scores = (score(self.norm(state), targets[:, depth], self.tp, head, most) for depth, state in enumerate(states))
-        return -torch.stack([each.log_probs for each in scores], dim=1)
+        split, log_probs = (self.tp, self.output_head, rows.keeper.settings.loss_rows), []
+        for depth, state in enumerate(map(self.norm, states)):
+            if grads is None:
+                log_probs.append(score(state, targets[:, depth], *split).log_probs)
+            else:
+                log_probs.append(foreseen_log_probs(state, targets[:, depth], -grads[:, depth], *split))
+        return -torch.stack(log_probs, dim=1)
 
     @property
     def output_head(self) -> Weight:

@@ -1,7 +1,7 @@
 """A micro-batch as one rank sees it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 
 import torch
@@ -27,6 +27,8 @@ class Rows:
 
     choices: list[Tensor] | None = None
     """If it is a list, each MoE layer adds the experts [own rows, k] that it chose."""
+    scales: Mapping[str, Tensor] | None = None
+    """If they are given, backward will be that of the sum of `losses`, each times its term's scale or 0."""
     subnet = WHOLE
     keeper = PLAIN
 

@@ -36,20 +36,27 @@ def look_up(rows: Tensor, table: Tensor) -> Tensor:
     return _Lookup.apply(rows, table)
 
 
-def score(hidden: Tensor, targets: Tensor, group: Group, head: Weight, most_rows: int | None = None) -> TokenScores:
+def score(
+    hidden: Tensor, targets: Tensor, group: Group, head: Weight, most_rows: int | None = None, keep_logits: bool = False
+) -> TokenScores:
     """Own rows' scores, from own rows' `hidden` and all rows' `targets`, in parts of about `most_rows` of those.
 
     No logit crosses ranks.
     """
     if most_rows and len(targets) > most_rows:
-        count = -(-len(targets) // most_rows)
-        parts = zip(hidden.chunk(count), targets.view(group.size, -1).chunk(count, dim=1), strict=True)
-        scores = (score(rows, ids.flatten(), group, head) for rows, ids in parts)
+        parts = split_for_scoring(hidden, targets, group, most_rows)
+        scores = (score(*part, group, head, keep_logits=keep_logits) for part in parts)
         return TokenScores(*map(torch.cat, zip(*scores, strict=True)))
-    statistics = logit_statistics(
-        gather_rows(hidden, group), head, targets, vocab_start=head.sharding.offsets[0], accumulate_into=head.grad
-    )
-    return merge_statistics(swap_rows(statistics, group).unflatten(0, (group.size, -1)))
+    rows, first = gather_rows(hidden, group), head.sharding.offsets[0]
+    own = logit_statistics(rows, head, targets, vocab_start=first, accumulate_into=head.grad, keep_logits=keep_logits)
+    return merge_statistics(swap_rows(own, group).unflatten(0, (group.size, -1)))
+
+
+def split_for_scoring(hidden: Tensor, targets: Tensor, group: Group, most_rows: int) -> list[tuple[Tensor, Tensor]]:
+    """Parts of own rows' `hidden`, each with the targets of all ranks' rows in that part."""
+    count = -(-len(targets) // most_rows)
+    parts = zip(hidden.chunk(count), targets.view(group.size, -1).chunk(count, dim=1), strict=True)
+    return [(rows, ids.flatten()) for rows, ids in parts]
 
 
 class _ColumnLinear(torch.autograd.Function):

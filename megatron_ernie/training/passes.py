@@ -71,6 +71,7 @@ class Passes:
         rows.keeper.begin(due=self.turns.get(Compute(stage, micro_batch, backward=True), 0))
         hidden = self.model(rows, stage, hidden, self.on_grads if self._is_last(micro_batch) else None)
         if not stages_after:
+            rows.scales = self.scales
             self.add_losses(self.model, hidden, rows)
         losses, rows.losses = rows.losses, {}
         for term, value in losses.items():

@@ -5,11 +5,7 @@ from torch import Tensor
 
 from ernie_kernels import backend
 from ernie_kernels.attention.heads import check_heads, checked_scale
-from ernie_kernels.inputs import (
-    check_floats,
-    check_one_device,
-    check_one_dtype,
-)
+from ernie_kernels.inputs import check_floats, check_one_device, check_one_dtype
 from ernie_kernels.library import define_op
 
 

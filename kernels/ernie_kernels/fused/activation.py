@@ -5,9 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ernie_kernels import backend
-from ernie_kernels.inputs import (
-    check_floats,
-)
+from ernie_kernels.inputs import check_floats
 from ernie_kernels.library import define_op
 
 

@@ -10,11 +10,7 @@ import torch
 from torch import Tensor
 
 from ernie_kernels import backend
-from ernie_kernels.inputs import (
-    FLOAT_TYPES,
-    check_floats,
-    check_one_device,
-)
+from ernie_kernels.inputs import FLOAT_TYPES, check_floats, check_one_device
 from ernie_kernels.library import define_op
 from ernie_kernels.moe.operands import FP8, Operand, count_blocks
 

@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 from ernie_kernels import backend
-from ernie_kernels.inputs import (
-    check_floats,
-)
+from ernie_kernels.inputs import check_floats
 from ernie_kernels.library import define_op
 from ernie_kernels.moe.operands import Layout
 

@@ -112,7 +112,11 @@ def _experts(
     return [result] if hidden is None else [result, *layout, *hidden.tensors(), *(inputs.tensors() if fp8 else ())]
 
 
-@torch.library.custom_op("ernie::experts_backward", mutates_args=("grad_gate_up", "grad_down"))
+def _allocate_gradients(grad_output: Tensor, routing_weights: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return grad_output.new_empty(grad_output.shape), routing_weights.new_zeros(routing_weights.shape)
+
+
+@define_op(_allocate_gradients, mutates=["grad_gate_up", "grad_down"])
 def _experts_backward(
     grad_output: Tensor,
     routing_weights: Tensor,
@@ -135,8 +139,8 @@ def _experts_backward(
     grads, routing_weights = as_operand(grad_output, fp8), routing_weights.contiguous()
     grad_hidden = Operand.empty(grad_output, (rows, 2, width), fp8)
     activations = Operand.empty(grad_output, (rows, width), fp8)
-    grad_x, grad_rows = grad_output.new_empty(grad_output.shape), grad_output.new_empty(rows, grad_output.shape[1])
-    grad_routing = routing_weights.new_zeros(routing_weights.shape)
+    grad_x, grad_routing = _allocate_gradients(grad_output, routing_weights)
+    grad_rows = grad_output.new_empty(rows, grad_output.shape[1])
 
     kernels = backend.kernels_for(grad_output, "moe")
     kernels.project_back(grads, down, hidden, routing_weights, layout, grad_hidden, activations, grad_routing)
@@ -145,11 +149,6 @@ def _experts_backward(
     del grad_rows
     kernels.weight_gradients(inputs, grads, grad_hidden, activations, layout, grad_gate_up, grad_down, accumulate)
     return grad_x, grad_routing
-
-
-@_experts_backward.register_fake
-def _(grad_output: Tensor, routing_weights: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return grad_output.new_empty(grad_output.shape), routing_weights.new_empty(routing_weights.shape)
 
 
 def _transposed(weight: Operand) -> Operand:
@@ -180,14 +179,5 @@ class _Accumulating(torch.autograd.Function):
         for bucket, target in zip(buckets, targets, strict=True):
             if bucket is not None and not in_place:
                 bucket.add_(target)
-        return (
-            None,
-            None,
-            None,
-            grad_x,
-            None,
-            grad_routing,
-            None,
-            None,
-            *[None] * len(QuantizedExperts._fields) * ctx.fp8,
-        )
+        quantized = [None] * len(QuantizedExperts._fields) * ctx.fp8
+        return None, None, None, grad_x, None, grad_routing, None, None, *quantized

@@ -6,11 +6,7 @@ import torch
 from torch import Tensor
 
 from ernie_kernels import backend
-from ernie_kernels.inputs import (
-    check_floats,
-    check_ids,
-    check_one_device,
-)
+from ernie_kernels.inputs import check_floats, check_ids, check_one_device
 from ernie_kernels.library import define_op
 
 FLOOR = 1e-12

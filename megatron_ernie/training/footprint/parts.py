@@ -12,13 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_ernie.memory.settings import MemorySettings
+from megatron_ernie.model.head import kept_rows
 from megatron_ernie.model.settings import MERGED_PATCHES, ModelSettings
 from megatron_ernie.parallel.context import TILE, Share, balanced_owners, chunk_size
 from megatron_ernie.parallel.settings import ParallelSettings
 from megatron_ernie.sequence.document import MERGED_SIDE
 
 LOGIT_TILE = 4096, 8192
-"""The tokens and words of the logits that a GPU holds at a time."""
+"""The tokens and words of the logits' gradient that a GPU holds at a time."""
 PATCHES = {"image>text": MERGED_SIDE**2, "interleaved": MERGED_SIDE**2, "video>text": MERGED_PATCHES}
 """By class, the latent positions in a token that is read."""
 ACROSS, WITHIN = "ep across nodes", "ep within a node"
@@ -170,11 +171,12 @@ class Parts:
     def _heads(self) -> Part:
         """The depths of multi-token prediction, and the loss of each."""
         model, words = self.model, self.setup.vocab_size / self.tp
-        rows = self.all_rows / math.ceil(self.all_rows / self.setup.memory.loss_rows)
-        tile = min(rows, LOGIT_TILE[0]) * min(words, LOGIT_TILE[1]) * (4 + self.width) * self.setup.on_gpu
+        most = kept_rows(self.setup.vocab_size, self.tp, self.setup.memory.loss_rows)
+        rows = self.all_rows / math.ceil(self.all_rows / most)
+        tile = min(rows, LOGIT_TILE[0]) * min(words, LOGIT_TILE[1]) * self.width * self.setup.on_gpu
         ring = self.ring + 12 * self.rows * (self.tp - 1)
-        saved, working = self.hidden + self.gathered + 40 * self.all_rows, rows * model.hidden * (4 + self.width) + tile
-        loss = Part(saved, working, 8 * self.all_rows * model.hidden * words, {"tp": (ring, ring)})
+        working = rows * (4 * words + model.hidden * (4 + 2 * self.width) + 40) + tile
+        loss = Part(2 * self.hidden, working, 6 * self.all_rows * model.hidden * words, {"tp": (2 * ring, 0)})
         joining = Part(3 * self.hidden, 0, 12 * self.rows * model.hidden**2, {"tp": (self.ring, self.ring)})
         return functools.reduce(Part.then, [joining, self.dense] * model.mtp_depth + [loss] * (1 + model.mtp_depth))
 

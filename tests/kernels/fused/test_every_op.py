@@ -104,7 +104,7 @@ def registered_calls(device):
         "uni_rope": (*CASES["uni_rope"].inputs(3, 8, device=device), False),
         "swiglu": (x,),
         "swiglu_backward": (residual.detach()[..., :4], x.detach()),
-        "logit_statistics": (randn(3, 8, device=device), head, targets[0].abs(), 5, 0.7),
+        "logit_statistics": (randn(3, 8, device=device), head, targets[0].abs(), 5, 0.7, False),
         "logit_statistics_backward": (statistics.clone(), *scored, statistics, 5, 0.7, torch.zeros_like(head)),
     }
 

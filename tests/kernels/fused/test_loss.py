@@ -1,14 +1,17 @@
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from ernie_kernels import linear_cross_entropy, logit_statistics, merge_statistics
-from ernie_kernels.fused import reference
+from ernie_kernels.fused import recycling, reference
 from tests.kernels.fused.cases import CASES, DTYPES, assert_near, check_against_reference, loss_inputs
 from tests.support.ops import assert_identical, outputs_and_gradients
 
 LOSS = CASES["linear_cross_entropy"]
+BOTH_WAYS = pytest.mark.parametrize("keep", [False, True], ids=["computed again", "kept"])
 
 
 def test_matches_pytorchs_cross_entropy(device):
@@ -31,16 +34,35 @@ def test_large_odd_vocabulary(device):
     check_against_reference(LOSS.op, LOSS.reference, hidden, weight, targets, sum_error=2e-5)
 
 
+def keeping(keep):
+    return partial(linear_cross_entropy, temperature=0.7, keep_logits=keep)
+
+
+@BOTH_WAYS
 @pytest.mark.parametrize(("length", "vocabulary"), [(300, 1100), (550, 600)])
-def test_cpu_tiles_cover_all_tokens_and_words(cpu_build, length, vocabulary):
-    check_against_reference(LOSS.op, LOSS.reference, *loss_inputs(length, 40, vocabulary))
+def test_cpu_tiles_cover_all_tokens_and_words(cpu_build, length, vocabulary, keep):
+    check_against_reference(keeping(keep), LOSS.reference, *loss_inputs(length, 40, vocabulary))
 
 
+@BOTH_WAYS
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_triton_tiles_cover_all_tokens_and_words(interpreter, monkeypatch, dtype):
+def test_triton_tiles_cover_all_tokens_and_words(interpreter, monkeypatch, dtype, keep):
     monkeypatch.setattr("ernie_kernels.fused.gpu.loss.TILE_TOKENS", 4)
     monkeypatch.setattr("ernie_kernels.fused.gpu.loss.TILE_WORDS", 128)
-    check_against_reference(LOSS.op, LOSS.reference, *loss_inputs(5, 24, 301, dtype=dtype))
+    check_against_reference(keeping(keep), LOSS.reference, *loss_inputs(5, 24, 301, dtype=dtype))
+
+
+def test_kept_logits_are_recycled_only_once_backward_is_done_with_them(monkeypatch):
+    monkeypatch.setattr(recycling, "LEAST_FLOATS", 1)
+    cases = [loss_inputs(length, 16) for length in (5, 70, 5, 9)]
+    for pair in (cases[:2], cases[2:]):
+        losses = [linear_cross_entropy(*inputs, keep_logits=True).log_probs.sum() for inputs in pair]
+        for loss, inputs in zip(losses, pair, strict=True):
+            expected = torch.autograd.grad(linear_cross_entropy(*inputs).log_probs.sum(), inputs[:2])
+            assert_identical(torch.autograd.grad(loss, inputs[:2]), expected)
+    address = recycling.recycled_floats(losses[0], [64]).data_ptr()
+    first, second = (recycling.recycled_floats(losses[0], [64]) for _ in range(2))
+    assert first.data_ptr() == address != second.data_ptr()
 
 
 @pytest.mark.gpu
@@ -122,8 +144,9 @@ WRAPPERS = {
 }
 
 
+@BOTH_WAYS
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_micro_batches_add_into_a_bucket_that_changes_meanwhile(device, wrapper):
+def test_micro_batches_add_into_a_bucket_that_changes_meanwhile(device, wrapper, keep):
     torch.compiler.reset()
     hidden, weight, targets = loss_inputs(5, 16, device=device)
     bucket = torch.zeros(weight.numel() + 6, device=device)
@@ -131,7 +154,7 @@ def test_micro_batches_add_into_a_bucket_that_changes_meanwhile(device, wrapper)
 
     @WRAPPERS[wrapper]
     def loss(hidden, weight, targets):
-        return linear_cross_entropy(hidden, weight, targets, accumulate_into=view).log_probs.sum()
+        return linear_cross_entropy(hidden, weight, targets, accumulate_into=view, keep_logits=keep).log_probs.sum()
 
     losses = [loss(hidden[index], weight, targets[index]) for index in range(2)]
     bucket += 1

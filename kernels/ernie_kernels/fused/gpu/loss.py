@@ -7,18 +7,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ernie_kernels.fused.loss import ALIGNMENT
 from ernie_kernels.fused.statistics import join_shards
 
 # Backward adds to both gradients once per tile. With both sides this long, that costs little beside the products.
 TILE_TOKENS = 4096
 TILE_WORDS = 8192
-# Rows of a tile start at multiples of this, so that an odd vocabulary keeps loads aligned.
-ALIGNMENT = 64
 
 
-def statistics_forward(hidden: Tensor, weight: Tensor, targets: Tensor, statistics: Tensor, scale: float) -> None:
+def statistics_forward(
+    hidden: Tensor, weight: Tensor, targets: Tensor, statistics: Tensor, scale: float, kept: Tensor | None = None
+) -> None:
     shards = statistics.new_empty(triton.cdiv(len(weight), TILE_WORDS), *statistics.shape)
-    for tokens, words, logits in _logit_tiles(hidden, weight):
+    for tokens, words, logits in _tiles(hidden, weight, torch.float32, kept):
+        _multiply(hidden[tokens], weight[words].T, logits, add=False)
         out = shards[words.start // TILE_WORDS, tokens]
         _row_statistics[(len(logits),)](logits, targets[tokens], out, scale, words.start, **_row_shape(logits))
     torch.stack(join_shards(shards), -1, out=statistics)
@@ -32,11 +34,13 @@ def statistics_backward(
     grad_hidden: Tensor,
     grad_weight: Tensor | None,
     scale: float,
+    kept: Tensor | None = None,
 ) -> None:
     """Adds to the fp32 gradients, given each token's `terms` [4, tokens]: log_sum, base, slope and hit."""
-    buffer = _tile_buffer(hidden, weight, hidden.dtype)
-    for tokens, words, logits in _logit_tiles(hidden, weight):
-        grad = buffer[: logits.shape[0], : logits.shape[1]]
+    tiles = zip(_tiles(hidden, weight, torch.float32, kept), _tiles(hidden, weight, hidden.dtype), strict=True)
+    for (tokens, words, logits), (_, _, grad) in tiles:
+        if kept is None:
+            _multiply(hidden[tokens], weight[words].T, logits, add=False)
         _row_gradient[(len(logits),)](
             logits, targets[tokens], terms[:, tokens], grad, scale, words.start, len(hidden), **_row_shape(logits)
         )
@@ -45,19 +49,23 @@ def statistics_backward(
             _multiply(grad.T, hidden[tokens], grad_weight[words], add=True)
 
 
-def _tile_buffer(hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    stride = triton.cdiv(min(len(weight), TILE_WORDS), ALIGNMENT) * ALIGNMENT
-    return hidden.new_empty(min(len(hidden), TILE_TOKENS), stride, dtype=dtype)
+def _tiles(
+    hidden: Tensor, weight: Tensor, dtype: torch.dtype, kept: Tensor | None = None
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Each tile's tokens, words and memory. In `kept` the tiles lie end to end; without it they share one place."""
 
+    def stride(words: int) -> int:
+        """So that an odd vocabulary keeps loads aligned."""
+        return triton.cdiv(min(words, TILE_WORDS), ALIGNMENT) * ALIGNMENT
 
-def _logit_tiles(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Each tile's tokens, words and unscaled logits, which the next tile overwrites."""
-    buffer = _tile_buffer(hidden, weight, torch.float32)
+    size = min(len(hidden), TILE_TOKENS) * stride(len(weight))
+    memory, start = hidden.new_empty(size, dtype=dtype) if kept is None else kept.flatten(), 0
     for first_word in range(0, len(weight), TILE_WORDS):
         for first_token in range(0, len(hidden), TILE_TOKENS):
-            tokens, words = slice(first_token, first_token + TILE_TOKENS), slice(first_word, first_word + TILE_WORDS)
-            left, right = hidden[tokens], weight[words]
-            yield tokens, words, _multiply(left, right.T, buffer[: len(left), : len(right)], add=False)
+            rows, columns = min(TILE_TOKENS, len(hidden) - first_token), min(TILE_WORDS, len(weight) - first_word)
+            tile = memory[start : start + rows * stride(columns)].view(rows, -1)
+            yield slice(first_token, first_token + rows), slice(first_word, first_word + columns), tile[:, :columns]
+            start += 0 if kept is None else tile.numel()
 
 
 def _multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool) -> Tensor:
