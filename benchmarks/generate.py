@@ -117,7 +117,7 @@ def untrained(
     pairs = itertools.islice(itertools.product(range(256), range(256)), vocab_size - FIRST_MERGE)
     tokenizers = Tokenizers(BpeTokenizer(list(pairs)), **media)
     stored = StoredModel(Path(), settings, vocab_size, tokenizers, max_length, weights=cast(Any, None))
-    return Model(backbone, stored, mesh, Limits(), cuda_graphs=True)
+    return Model(backbone, stored, mesh, Limits(), graphs=True)
 
 
 def _fastest_peer(model: Model, requests: list[Request], quick: bool) -> tuple[str, Callable[[], object]]:

@@ -11,11 +11,13 @@ from ernie_kernels.moe.experts import moe_experts
 from ernie_kernels.moe.fp8 import QuantizedExperts, dequantize_rows, quantize_experts, quantize_rows
 from ernie_kernels.moe.packing import Packing
 from ernie_kernels.moe.router import count_experts, route
+from ernie_kernels.replay import Recording
 
 __all__ = [
     "ColumnMask",
     "Packing",
     "QuantizedExperts",
+    "Recording",
     "TokenScores",
     "add_rms_norm",
     "count_experts",

@@ -3,17 +3,34 @@
 import functools
 import importlib
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
+_stand_in: ContextVar[Callable[[str], Any] | None] = ContextVar("stand_in", default=None)
 
-def kernels_for(tensor: Tensor, family: str) -> ModuleType:
+
+def kernels_for(tensor: Tensor, family: str) -> Any:
     """A family's Triton or C++ kernels, which have the same names and arguments. Triton is imported only here."""
     if uses_triton(tensor.device):
         return importlib.import_module(f"ernie_kernels.{family}.gpu")
-    return getattr(native(), family)
+    stand_in = _stand_in.get()
+    return stand_in(family) if stand_in else getattr(native(), family)
+
+
+@contextmanager
+def standing_in(families: Callable[[str], Any]) -> Iterator[None]:
+    """In this block and on this thread, `families(name)` takes the place of a family's C++ kernels."""
+    before = _stand_in.set(families)
+    try:
+        yield
+    finally:
+        _stand_in.reset(before)
 
 
 def uses_triton(device: torch.device) -> bool:

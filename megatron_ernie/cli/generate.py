@@ -53,7 +53,7 @@ def generate(
     tp: Tp = 1,
     ep: Ep = 1,
     max_batch: Annotated[int, Option(metavar="N", help="Prompts that run at once.")] = Limits.max_batch,
-    cuda_graphs: Annotated[bool, Option(help="Replay decoding steps as CUDA graphs on a GPU.")] = True,
+    graphs: Annotated[bool, Option(help="Record decoding steps once, and replay them.")] = True,
 ) -> None:
     """Write, draw or speak from a prompt, or from a file of them. An input alone is captioned or transcribed.
 
@@ -70,7 +70,7 @@ def generate(
     from megatron_ernie.inference.model import load
 
     loaded = load(
-        model, device=device, precision=precision, tp=tp, ep=ep, cuda_graphs=cuda_graphs, max_batch=max_batch,
+        model, device=device, precision=precision, tp=tp, ep=ep, graphs=graphs, max_batch=max_batch,
         layers=layers, experts=experts, experts_per_token=experts_per_token,
     )  # fmt: skip
     results = loaded.generate_each(map(_as_chat, requests) if chat else requests)

@@ -18,7 +18,7 @@ from megatron_ernie.inference.picture import PictureStream
 from megatron_ernie.inference.prompt import Reader
 from megatron_ernie.inference.request import Generation, Limits, Request
 from megatron_ernie.inference.rows import CachedRows
-from megatron_ernie.inference.runner import Runner, whole_logits
+from megatron_ernie.inference.runner import Runner, can_replay
 from megatron_ernie.inference.sampling import Draw, sample
 from megatron_ernie.inference.scheduler import Scheduler
 from megatron_ernie.inference.speech import SpeechStream
@@ -26,7 +26,6 @@ from megatron_ernie.inference.stream import Stream
 from megatron_ernie.inference.text import TextStream
 from megatron_ernie.model.backbone import Backbone
 from megatron_ernie.parallel.mesh import Mesh
-from megatron_ernie.sequence.batch import to_device
 from megatron_ernie.sequence.shapes import Modality
 
 S = TypeVar("S", bound=Stream)
@@ -48,15 +47,15 @@ class Engine:
     EP they hold each other's experts.
     """
 
-    def __init__(self, backbone: Backbone, stored: StoredModel, mesh: Mesh, limits: Limits, cuda_graphs: bool) -> None:
+    def __init__(self, backbone: Backbone, stored: StoredModel, mesh: Mesh, limits: Limits, graphs: bool) -> None:
         self.backbone, self.stored, self.mesh = backbone, stored, mesh
         lanes = limits.max_batch * (2 if stored.settings.vision else 1)
         tokens = limits.cache_tokens or lanes * count_pages(stored.max_length) * PAGE
         pages = min(count_pages(tokens), cache_budget(backbone, mesh.device) // page_bytes(backbone))
         self.cache = Cache(backbone, mesh.world.share(min(mesh.world.gather(pages), default=0)))
         self.scheduler = Scheduler(self.cache, limits.max_batch, limits.prefill_rows)
-        # EP reads its token counts on the host, which a graph cannot.
-        self.runner = Runner(backbone, self.cache, cuda_graphs and mesh.device.type == "cuda" and mesh.layout.ep == 1)
+        self.graphs = graphs and can_replay(mesh)
+        self.runner = Runner(backbone, self.cache, self.graphs)
         self.numbers = itertools.count()
         self.unfinished: set[int] = set()
 
@@ -88,8 +87,8 @@ class Engine:
     def weights_changed(self) -> None:
         """Call this after writing into the backbone's weights. Requests under way go on with the cache they have."""
         self.backbone.weights_changed()
-        # A graph has recorded where the FP8 copies of the old weights lay.
-        self.runner = Runner(self.backbone, self.cache, self.runner.graphs is not None)
+        if self.backbone.fp8:  # A graph has recorded where the FP8 copies of the old weights lay.
+            self.runner = Runner(self.backbone, self.cache, self.graphs)
 
     def step(self) -> dict[int, Generation]:
         """Run the model once. Returns the requests that ended."""
@@ -100,7 +99,7 @@ class Engine:
         if self.mesh.dp.size > 1:
             world = self.mesh.world
             ended = world.share({number: result for part in world.gather(ended) for number, result in part.items()})
-        self.unfinished -= ended.keys()
+        self.unfinished.difference_update(ended)
         return ended
 
     def _run(self, scheduled: list[tuple[Stream, Span]]) -> None:
@@ -129,8 +128,7 @@ class Engine:
             return
         assert self.backbone.bit_heads
         ends = [(stream.area, first + len(span.tokens)) for stream, span, first in work]
-        rows = torch.from_numpy(np.concatenate([np.arange(end - area, end) for area, end in ends]))
-        states = self.mesh.tp.all_gather(hidden)().index_select(0, to_device(rows, hidden.device))
+        states = self.runner.states(hidden, np.concatenate([np.arange(end - area, end) for area, end in ends]))
         logits = self.backbone.bit_heads.logits(states, self.stored.vision_level).cpu().numpy()
         for stream in dict.fromkeys(stream for stream, _, _ in work):
             count = len(stream.lanes) * stream.area
@@ -169,5 +167,5 @@ class Engine:
         """A token and its log-probability for each row that `draws` names."""
         if not draws:
             return []
-        logits = whole_logits(self.backbone, self.mesh.tp.all_gather(hidden)()[list(draws)])
+        logits = self.runner.logits(self.runner.states(hidden, list(draws)))
         return sample(logits, list(draws.values()), self.stored.tokenizer.vocab_size)

@@ -51,16 +51,16 @@ class Scores(NamedTuple):
 class Model:
     """A model on its device. Under torchrun, all ranks make the same calls and get the same results."""
 
-    def __init__(self, backbone: Backbone, stored: StoredModel, mesh: Mesh, limits: Limits, cuda_graphs: bool) -> None:
+    def __init__(self, backbone: Backbone, stored: StoredModel, mesh: Mesh, limits: Limits, graphs: bool) -> None:
         self.backbone, self.stored, self.mesh, self.device = backbone, stored, mesh, mesh.device
         self.tokenizer, self.settings, self.max_length = stored.tokenizer, stored.settings, stored.max_length
-        self.tokenizers, self.limits, self.cuda_graphs = stored.tokenizers, limits, cuda_graphs
+        self.tokenizers, self.limits, self.graphs = stored.tokenizers, limits, graphs
         self._ended: dict[int, Generation] = {}
 
     @cached_property
     def engine(self) -> Engine:
         """Made on first use, because its cache takes memory."""
-        return Engine(self.backbone, self.stored, self.mesh, self.limits, self.cuda_graphs)
+        return Engine(self.backbone, self.stored, self.mesh, self.limits, self.graphs)
 
     @torch.no_grad()
     def logits(self, token_ids: Tensor | Sequence[Sequence[int]]) -> Tensor:
@@ -148,7 +148,7 @@ def load(
     layers: int | None = None,
     experts: int | None = None,
     experts_per_token: int | None = None,
-    cuda_graphs: bool = True,
+    graphs: bool = True,
     **limits: int,
 ) -> Model:
     """Load a run folder, a checkpoint, an export or an import. `limits` are the fields of `Limits`.
@@ -171,7 +171,7 @@ def load(
         backbone = _read_backbone(stored, mesh, precision)
     for tokenizer in stored.tokenizers.media().values():
         tokenizer.to(chosen)
-    return Model(backbone, stored, mesh, bounds, cuda_graphs)
+    return Model(backbone, stored, mesh, bounds, graphs)
 
 
 def _layout(settings: ModelSettings, tp: int, ep: int, ranks: int) -> ParallelSettings:

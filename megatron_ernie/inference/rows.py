@@ -90,7 +90,7 @@ class StepMedia(NamedTuple):
 
 
 class CachedRows(Rows):
-    """Nothing here reads a tensor's values on the host, so a step that only decodes text can be a CUDA graph."""
+    """Nothing here reads a tensor's values on the host, so a step that only decodes text can be replayed."""
 
     def __init__(self, plan: Plan, cache: Cache, backbone: Backbone, step: StepMedia | None = None) -> None:
         self.plan, self.cache, self.settings, self.choices = plan, cache, backbone.settings, []

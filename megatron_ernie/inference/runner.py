@@ -1,22 +1,28 @@
 """The engine's work on the device: the training model's own layers, over the cache."""
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ernie_kernels import backend
 from megatron_ernie.inference.cache import Cache, count_pages
 from megatron_ernie.inference.graphs import Graphs, bucket
 from megatron_ernie.inference.lane import Span
 from megatron_ernie.inference.rows import CachedRows, Plan, StepMedia
 from megatron_ernie.inference.sampling import Draw, check_finite
 from megatron_ernie.model.backbone import Backbone
-from megatron_ernie.parallel.tensor import embed
+from megatron_ernie.parallel.mesh import Mesh
+from megatron_ernie.sequence.batch import to_device
 
 FEWEST_PAGES = 32
 """The narrowest page table that gets a graph of its own."""
+FEW_ROWS = 16
+"""Up to here, a linear layer takes hardly longer than reading its weight. So padding costs little on a CPU too."""
 
 
 def whole_logits(backbone: Backbone, hidden: Tensor) -> Tensor:
@@ -35,26 +41,53 @@ def whole_logits(backbone: Backbone, hidden: Tensor) -> Tensor:
     return torch.cat([shard[:, :size] for shard, size in zip(shards, sizes, strict=True)], dim=1)
 
 
+def can_replay(mesh: Mesh) -> bool:
+    """EP reads its token counts on the host, which no graph can. One on a CPU holds no collective and no Triton."""
+    is_native = mesh.tp.size == 1 and not backend.uses_triton(mesh.device)
+    return mesh.layout.ep == 1 and (mesh.device.type == "cuda" or is_native)
+
+
 class Runner:
-    def __init__(self, backbone: Backbone, cache: Cache, cuda_graphs: bool) -> None:
+    def __init__(self, backbone: Backbone, cache: Cache, graphs: bool) -> None:
         self.backbone, self.cache, self.device = backbone, cache, backbone.embedding.device
-        self.graphs = Graphs(self._forward, self.device) if cuda_graphs else None
+        self.most_replayed = 0 if not graphs else math.inf if self.device.type == "cuda" else FEW_ROWS
+        """The rows of the largest step that is replayed."""
+        self.replayed = False
+        """Whether the latest was."""
+        self.steps = Graphs(partial(_forward, backbone, cache), self.device)
+        self.drafts = Graphs(partial(_look_ahead_of_plan, backbone, cache), self.device)
+        self.heads = Graphs(partial(whole_logits, backbone), self.device)
 
     def forward(self, spans: Sequence[Span], speaking: Mapping[int, Draw]) -> tuple[CachedRows, Tensor]:
         """Cache `spans`, of which those that decode come first. Returns their rows, and own rows' last hidden state."""
         count = max(1, sum(len(span.tokens) for span in spans))
-        if self.backbone.inputs and any(span.start < span.lane.media_end for span in spans):
-            plan = Plan.of(spans, self._even(count))
-            return self._forward(plan.to(self.device), StepMedia.of(spans, plan, speaking, self.device))
-        if self.graphs and all(span.decodes for span in spans):
+        has_media = any(span.start < span.lane.media_end for span in spans)
+        self.replayed = count <= self.most_replayed and not has_media and all(span.decodes for span in spans)
+        if self.replayed:
             pages = max([FEWEST_PAGES, *(count_pages(span.end) for span in spans)])
-            return self.graphs(Plan.of(spans, self._even(bucket(count)), bucket(pages)))
-        return self._forward(Plan.of(spans, self._even(count)).to(self.device))
+            return self.steps(*Plan.of(spans, self._even(bucket(count)), bucket(pages)))
+        plan = Plan.of(spans, self._even(count))
+        media = StepMedia.of(spans, plan, speaking, self.device) if has_media else None
+        return _forward(self.backbone, self.cache, *plan.to(self.device), media=media)
 
     def look_ahead(self, rows: CachedRows, hidden: Tensor, following: list[int]) -> Tensor:
-        """The first MTP depth's state, from a step's result and the token that follows each of its rows."""
-        tokens = torch.tensor(following, device=self.device)
-        return self.backbone.mtp[0](hidden, embed(tokens, self.backbone.tp, self.backbone.embedding), rows)
+        """The first MTP depth's state, from the latest step's result and the token that follows each of its rows."""
+        tokens = torch.from_numpy(np.array(following, np.int64))
+        if self.replayed:
+            return self.drafts(hidden, tokens, *rows.plan)
+        return self.backbone.look_ahead(0, hidden, tokens.to(self.device), rows)
+
+    def states(self, hidden: Tensor, numbers: np.ndarray | list[int]) -> Tensor:
+        """From own rows' `hidden`, that of the rows with these ascending `numbers` among all."""
+        whole, first, count = self.backbone.tp.all_gather(hidden)(), numbers[0], len(numbers)
+        if numbers[-1] - first + 1 == count:
+            return whole[first : first + count]
+        return whole.index_select(0, to_device(torch.as_tensor(numbers), self.device))
+
+    def logits(self, states: Tensor) -> Tensor:
+        """As `whole_logits`, but valid only until the next call."""
+        is_replayed = len(states) <= min(self.most_replayed, FEW_ROWS)
+        return self.heads(states) if is_replayed else whole_logits(self.backbone, states)
 
     def experts(self, rows: CachedRows) -> Tensor:
         """All rows' chosen experts, int32 [rows, MoE layers, k], on the host."""
@@ -72,10 +105,17 @@ class Runner:
         check_finite(log_probs)
         return codes.astype(np.int64)
 
-    def _forward(self, plan: Plan, media: StepMedia | None = None) -> tuple[CachedRows, Tensor]:
-        rows = CachedRows(plan, self.cache, self.backbone, media)
-        return rows, self.backbone(rows)
-
     def _even(self, rows: int) -> int:
         """Each TP rank takes as many rows."""
         return rows + -rows % self.backbone.tp.size
+
+
+def _forward(
+    backbone: Backbone, cache: Cache, *plan: Tensor, media: StepMedia | None = None
+) -> tuple[CachedRows, Tensor]:
+    rows = CachedRows(Plan(*plan), cache, backbone, media)
+    return rows, backbone(rows)
+
+
+def _look_ahead_of_plan(backbone: Backbone, cache: Cache, hidden: Tensor, tokens: Tensor, *plan: Tensor) -> Tensor:
+    return backbone.look_ahead(0, hidden, tokens, CachedRows(Plan(*plan), cache, backbone))

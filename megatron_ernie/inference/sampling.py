@@ -83,9 +83,14 @@ def _keep_nucleus(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
     rows = [row for row, draw in enumerate(draws) if draw.temperature and draw.top_p < 1]
     if not rows:
         return scores
-    ordered = scores[rows].sort(descending=True).values
+    ordered = _descending(scores[rows])
     top_p = scores.new_tensor([[draws[row].top_p] for row in rows])
     last = (ordered.softmax(1).cumsum(1)[:, :-1] < top_p).sum(1, keepdim=True)
     floors = scores.new_full((len(draws), 1), -math.inf)
     floors[rows] = ordered.gather(1, last)
     return scores.masked_fill(scores < floors, -math.inf)
+
+
+def _descending(rows: Tensor) -> Tensor:
+    """On a CPU, NumPy sorts with vector instructions, and PyTorch would take longer than the model."""
+    return torch.from_numpy(-np.sort(-rows.numpy())) if rows.is_cpu else rows.sort(descending=True).values

@@ -1,5 +1,7 @@
 """Generating text: a token in each step, or two where a draft was right."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,9 @@ from megatron_ernie.inference.prompt import Reader
 from megatron_ernie.inference.request import Generation, Request
 from megatron_ernie.inference.stream import Stream
 from megatron_ernie.tokenizers.text import TextTokenizer
+
+BROKEN = "\N{REPLACEMENT CHARACTER}"
+SEARCHED_TOKENS = 16
 
 
 class Continuation:
@@ -28,11 +33,30 @@ class Continuation:
 
     def _ends(self, whole: str, tail: list[int]) -> bool:
         text = self.tokenizer.decode(tail)
-        return bool(text.strip()) and whole.endswith(text) and "\N{REPLACEMENT CHARACTER}" not in text
+        return bool(text.strip()) and whole.endswith(text) and BROKEN not in text
 
 
 def _common_length(first: str, second: str) -> int:
     return next((n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))
+
+
+class StopSearch:
+    """Looks for stop strings in a growing text, and decodes only its latest tokens each time."""
+
+    def __init__(self, continuation: Continuation, stops: Sequence[str]) -> None:
+        self.continuation, self.stops = continuation, stops
+        self.ids: list[int] = []
+        self.before = ""
+        """Of the text before `ids`, as much as a stop string can reach."""
+
+    def finds(self, token: int) -> bool:
+        """Whether one is there with this next token."""
+        self.ids.append(token)
+        text = self.before + self.continuation.text(self.ids)
+        if len(self.ids) >= SEARCHED_TOKENS and not text.endswith(BROKEN):
+            self.continuation = Continuation(self.continuation.tokenizer, self.continuation.context + self.ids)
+            self.ids, self.before = [], text[-max(map(len, self.stops)) :]
+        return any(stop in text for stop in self.stops)
 
 
 class TextStream(Stream):
@@ -43,6 +67,7 @@ class TextStream(Stream):
         super().__init__(request, prompt, [Lane(prompt.parts, prompt.length, positions)])
         self.tokens, self.end_ids = self.lane.tokens, stored.end_ids
         self.continuation = Continuation(stored.tokenizer, prompt.ids)
+        self.search = StopSearch(self.continuation, request.stop_strings)
         spelled = (stored.tokenizer.encode_prompt(stop) for stop in request.stop_strings)
         self.stop_ids = {ids[-1] for ids in spelled if not stored.tokenizer.decode(ids)}
         """Stop strings that spell a special token, which never shows in the text."""
@@ -100,13 +125,9 @@ class TextStream(Stream):
         self.log_probs.append(log_prob)
         if token in self.end_ids:
             self.finish_reason = "end"
-        elif token in self.stop_ids or (self.request.stop_strings and self._has_stop_string()):
+        elif token in self.stop_ids or (self.request.stop_strings and self.search.finds(token)):
             self.finish_reason = "stop"
         elif len(self.log_probs) == self.request.max_tokens:
             self.finish_reason = "max_tokens"
         elif len(self.tokens) > self.lane.positions:
             self.finish_reason = "max_length"
-
-    def _has_stop_string(self) -> bool:
-        text = self.continuation.text(self.tokens[self.prompt.length :])
-        return any(stop in text for stop in self.request.stop_strings)

@@ -54,7 +54,7 @@ class Sampler:
         place = Placement(mesh, dtype, fp8=blueprint.precision == "fp8")
         backbone = Backbone(stored.settings, stored.vocab_size, place).requires_grad_(False).eval()
         limits = Limits(self.settings.max_batch, cache_tokens=self.settings.cache_tokens)
-        self.engine, self.reader = Engine(backbone, stored, mesh, limits, cuda_graphs=True), _Encoded(stored)
+        self.engine, self.reader = Engine(backbone, stored, mesh, limits, graphs=True), _Encoded(stored)
         self.replays = self.settings.replay and bool(backbone.routers())
         self.keys: dict[int, int] = {}
         """The turns under way, by their number in the engine."""

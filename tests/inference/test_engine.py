@@ -1,6 +1,8 @@
 """The engine against one full pass of the training model."""
 
+import math
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -27,7 +29,7 @@ def test_each_step_has_the_logits_of_one_full_pass(load, limits, monkeypatch, na
     model, seen, sample = load(**limits), {}, engine.sample
 
     def record(logits, draws, known_ids):
-        seen.update({(draw.seed, draw.position): row for draw, row in zip(draws, logits, strict=True)})
+        seen.update({(draw.seed, draw.position): row for draw, row in zip(draws, logits.clone(), strict=True)})
         return sample(logits, draws, known_ids)
 
     monkeypatch.setattr(engine, "sample", record)
@@ -96,10 +98,11 @@ def test_speculation_changes_no_token_and_saves_steps(load, temperature):
     assert_same(drafted, plain)
     assert 0 < sum(each.accepted for each in drafted) < sum(each.drafted for each in drafted)
 
-    best, steps = max(range(12), key=lambda n: drafted[n].accepted), []
-    model = load()
-    model.backbone.register_forward_hook(lambda *_: steps.append(1))
-    (alone,) = model.generate_all([replace(requests[best], speculate=True)])
+    best, model, steps = max(range(12), key=lambda n: drafted[n].accepted), load(), []
+    model.engine.add(replace(requests[best], speculate=True))
+    while model.engine.unfinished:
+        steps.append(model.engine.step())
+    (alone,) = steps[-1].values()
     assert len(steps) == len(alone.token_ids) - alone.accepted < len(alone.token_ids)
 
 
@@ -145,22 +148,38 @@ class NoHostValues(TorchDispatchMode):
 
 
 def test_steps_padded_for_graphs_give_the_same_and_need_nothing_from_the_host(load):
+    """As on a GPU, where steps of any size are replayed."""
     model, shapes, requests = load(), set(), mixed_requests(7, experts=True, speculate=True)
+    runner = model.engine.runner
 
-    def replay(plan):
-        shapes.add(tuple(plan.page_table.shape))
+    def replay(function, *inputs):
+        shapes.update(tuple(each.shape) for each in inputs if each.dtype == torch.int32)
         with NoHostValues():
-            return model.engine.runner._forward(plan)
+            return function(*inputs)
 
-    model.engine.runner.graphs = replay
-    assert_same(model.generate_all(requests), load().generate_all(requests))
+    runner.most_replayed = math.inf
+    for name in ("steps", "drafts", "heads"):
+        setattr(runner, name, partial(replay, getattr(runner, name).function))
+    assert_same(model.generate_all(requests), load(graphs=False).generate_all(requests))
     assert {(4, 32), (8, 32)} <= shapes <= {(rows, 32) for rows in (1, 2, 4, 8, 16)}
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("speculate", [False, True])
-def test_cuda_graphs_give_what_eager_steps_give(load, speculate):
+def test_graphs_give_what_eager_steps_give(load, device, speculate):
     requests = mixed_requests(12, experts=True, speculate=speculate)
-    eager, graphed = (load(device="cuda", precision="fp32", cuda_graphs=on, max_batch=5) for on in (False, True))
+    eager, graphed = (load(device=device, precision="fp32", graphs=on, max_batch=5) for on in (False, True))
     assert_same(graphed.generate_all(requests), eager.generate_all(requests))
-    assert len(graphed.engine.runner.graphs.captured) > 1
+    assert len(graphed.engine.runner.steps.captured) > 1
+    assert not eager.engine.runner.steps.captured
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp8"])
+def test_graphs_follow_a_change_of_the_weights(load, precision):
+    used, fresh = load(precision=precision), load(precision=precision)
+    before = used.generate("The class", max_tokens=8)
+    for model in (used, fresh):
+        model.backbone.layers["1"].mlp.experts.down.mul_(-3)
+        model.engine.weights_changed()
+    after = used.generate("The class", max_tokens=8)
+    assert after.log_probs == fresh.generate("The class", max_tokens=8).log_probs != before.log_probs

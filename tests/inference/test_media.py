@@ -1,5 +1,6 @@
 """Reading and generating media, against one full pass of the training model."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -56,7 +57,7 @@ def prompt(model, text):
 def record(monkeypatch, module, name):
     """A list that fills with the logits which a sampler is given."""
     seen, sampler = [], getattr(module, name)
-    monkeypatch.setattr(module, name, lambda logits, *rest: seen.append(logits) or sampler(logits, *rest))
+    monkeypatch.setattr(module, name, lambda logits, *rest: seen.append(deepcopy(logits)) or sampler(logits, *rest))
     return seen
 
 

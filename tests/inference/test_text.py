@@ -9,7 +9,7 @@ from megatron_ernie.checkpoint.export import export_ernie
 from megatron_ernie.checkpoint.huggingface import fetch_model
 from megatron_ernie.checkpoint.stored import open_model
 from megatron_ernie.errors import UserError
-from megatron_ernie.inference.text import Continuation
+from megatron_ernie.inference.text import Continuation, StopSearch
 from megatron_ernie.tokenizers.bpe import BpeTokenizer
 from megatron_ernie.tokenizers.huggingface import HuggingFaceTokenizer
 
@@ -29,7 +29,21 @@ def like_llama(adds_start=True):
     return HuggingFaceTokenizer(tokenizer.to_str(), 0, 1)
 
 
-@pytest.mark.parametrize("tokenizer", [BpeTokenizer([(0, 32), (0, 97)]), like_llama()], ids=["utf-16", "llama"])
+TOKENIZERS = {"utf-16": BpeTokenizer([(0, 32), (0, 97)]), "llama": like_llama()}
+each_tokenizer = pytest.mark.parametrize("tokenizer", TOKENIZERS.values(), ids=TOKENIZERS)
+
+
+@each_tokenizer
+def test_a_stop_string_is_found_with_the_token_that_completes_it(tokenizer):
+    text = f"{TEXT}, 猫不是狗也不是鱼 😀😁😂, and it sits   still"
+    ids = tokenizer.encode_prompt(text)
+    for stop in (text[start : start + length] for start in range(len(text)) for length in (1, 3, 20)):
+        search = StopSearch(Continuation(tokenizer, ids[:1]), [stop])
+        found = next(end for end in range(2, len(ids) + 1) if search.finds(ids[end - 1]))
+        assert found == next(end for end in range(2, len(ids) + 1) if stop in tokenizer.decode(ids[:end])), stop
+
+
+@each_tokenizer
 def test_prompt_and_continuation_make_up_the_text_wherever_it_is_cut(tokenizer):
     ids = tokenizer.encode_prompt(TEXT)
     for cut in range(1, len(ids)):

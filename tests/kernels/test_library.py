@@ -29,12 +29,18 @@ def test_a_second_derivative_is_refused_and_not_taken_as_zero(function, inputs):
         (gradient.sum() + x.sum()).backward()
 
 
-def test_a_forward_pass_on_a_cpu_imports_no_compiler(monkeypatch):
+def test_work_on_a_cpu_imports_no_compiler(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
-    script = (
-        "import sys, torch, ernie_kernels; ernie_kernels.swiglu(torch.ones(2));"
-        "assert not {'triton', 'torch._dynamo'} & set(sys.modules)"
-    )
+    script = """
+import sys, torch
+from ernie_kernels import Recording, linear_cross_entropy, moe_experts, swiglu
+x, ids = torch.ones(1, 2, requires_grad=True), torch.zeros(1, 1).int()
+x = moe_experts(x, ids, torch.ones(1, 1), torch.ones(1, 2, 2), torch.ones(1, 2, 1))
+linear_cross_entropy(x, torch.ones(3, 2), ids[0]).log_probs.sum().backward()
+with torch.inference_mode(), Recording():
+    swiglu(x)
+assert not {"triton", "torch._dynamo"} & set(sys.modules)
+"""
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
