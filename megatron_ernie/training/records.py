@@ -3,11 +3,14 @@
 import importlib.util
 import json
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from megatron_ernie.errors import UserError
+from megatron_ernie.files import writing
 from megatron_ernie.training.folder import RunFolder
 from megatron_ernie.training.settings import Config, LoggingSettings
 
@@ -63,14 +66,25 @@ def _length_up_to(path: Path, step: int) -> int:
 
 @contextmanager
 def _tensorboard(path: Path, step: int) -> Iterator[Record]:
-    from torch.utils.tensorboard import SummaryWriter
+    """Not through `SummaryWriter`, whose thread dies with a traceback on a full disk."""
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+    from tensorboard.summary.writer.record_writer import RecordWriter
 
-    with SummaryWriter(path, purge_step=step + 1, max_queue=1000, flush_secs=30) as writer:
+    with writing(path):
+        path.mkdir(exist_ok=True)
+        file = (path / f"events.out.tfevents.{time.time():.6f}").open("ab", buffering=0)
 
-        def record(metrics: dict[str, float]) -> None:
-            for name in metrics.keys() - {"step"}:
-                writer.add_scalar(name, metrics[name], metrics["step"])
+    def write(**fields: Any) -> None:
+        with writing(path):
+            RecordWriter(file).write(Event(wall_time=time.time(), **fields).SerializeToString())
 
+    def record(metrics: dict[str, float]) -> None:
+        values = [{"tag": name, "simple_value": value} for name, value in metrics.items() if name != "step"]
+        write(step=metrics["step"], summary={"value": values})
+
+    with file:
+        write(file_version="brain.Event:2")
+        write(step=step + 1, session_log={"status": SessionLog.START})  # It hides earlier events from that step on.
         yield record
 
 
