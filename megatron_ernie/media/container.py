@@ -90,7 +90,12 @@ def frames_from(stream: Any, second: float) -> Iterator[Any]:
         return
     # A container without an index may land late, or between key frames. The last try is from its beginning.
     for lead in (0, 2, 16, second + 1):
-        stream.container.seek(int(max(0, first_second(stream) + second - lead) / stream.time_base), stream=stream)
+        try:
+            stream.container.seek(int(max(0, first_second(stream) + second - lead) / stream.time_base), stream=stream)
+        except av.error.PermissionError:  # FFmpeg's -1: its search fails at some places in a short FLAC file.
+            if lead > second:
+                raise
+            continue
         frames = _decoded(stream)
         first = next(frames, None)
         begins = second_of(stream, first) if first else None

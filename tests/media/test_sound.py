@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from megatron_ernie.data.reading.records import read_records
 from megatron_ernie.errors import UserError
 from megatron_ernie.media import sound as module
 from megatron_ernie.media.file import MediaFile
@@ -195,3 +196,12 @@ def test_sounds_as_people_save_them_are_the_same(sample_data):
     wav, mp3 = (sound(sample_data / "as_saved" / name) for name in ("stereo_44k.wav", "vbr_22k.mp3"))
     assert len(wav) == len(mp3) == 2.99 * 16_000
     assert error(mp3, wav) < 0.15
+
+
+def test_a_short_flac_in_which_ffmpeg_cannot_seek_is_not_taken_for_damaged(sample_data):
+    file = next(read_records(sample_data / "train" / "words.tar")).parts[0]
+    header = probe(file)
+    whole = read_sound(file, header)
+    for first in range(0, len(whole) - 100, 700):
+        crop = np.concatenate(list(module._chunks(file, header, 16_000, first, 100)))
+        np.testing.assert_allclose(crop, whole[first : first + 100], atol=1e-4)
