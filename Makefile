@@ -24,7 +24,7 @@ test: install $(VENV)/.dev
 
 # What depends most on the versions of torch and Triton.
 test-kernels: install $(VENV)/.dev
-	$(PYTEST) $(WORKERS) tests/kernels tests/parallel/test_parity.py tests/training/test_trainer.py \
+	$(PYTEST) $(WORKERS) tests/kernels tests/parallel/test_parity.py tests/training/step/test_trainer.py \
 		tests/training/test_ranks.py -k "not random_layout and not low_precision and not torchrun"
 
 # Kills the real command 50 times, and says where each kill fell.

@@ -15,7 +15,7 @@ from megatron_ernie.checkpoint.metadata import write_metadata
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.world import World
 from megatron_ernie.training.settings import Config
-from megatron_ernie.training.trainer import Trainer
+from megatron_ernie.training.step.trainer import Trainer
 
 RANKS, VOCABULARY = 768, 131_072
 CONFIG = Config.model_validate(

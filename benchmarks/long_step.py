@@ -22,7 +22,7 @@ from megatron_ernie.parallel.device import choose_precision
 from megatron_ernie.sequence.batch import Batch
 from megatron_ernie.sequence.layout import batch_from_tokens
 from megatron_ernie.training.settings import Config
-from megatron_ernie.training.trainer import Trainer
+from megatron_ernie.training.step.trainer import Trainer
 
 ERNIE_4_5 = {"hidden": 2560, "heads": 20, "kv_heads": 4, "experts_per_token": 6, "expert_width": 1536}
 

@@ -19,7 +19,7 @@ from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.world import World
 from megatron_ernie.sequence.layout import batch_from_tokens
 from megatron_ernie.training.settings import Config
-from megatron_ernie.training.trainer import Trainer
+from megatron_ernie.training.step.trainer import Trainer
 
 ABLATION = Path(__file__).parents[1] / "examples" / "ablation-3b.yaml"
 HEADLINE = "layers=4 hidden=256 heads=4 kv_heads=4 experts=64 experts_per_token=4 expert_width=128 shared_experts=1"

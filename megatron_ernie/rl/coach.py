@@ -17,7 +17,7 @@ from megatron_ernie.rl.queries import Progress, Queries
 from megatron_ernie.rl.rollout import Group
 from megatron_ernie.rl.sampler import Blueprint, LocalSamplers
 from megatron_ernie.rl.tasks import Query
-from megatron_ernie.training.trainer import Metrics
+from megatron_ernie.training.step.trainer import Metrics
 
 FILE_NAME = "queries.json"
 """In a checkpoint, whose version and checksums cover it."""

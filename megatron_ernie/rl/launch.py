@@ -11,9 +11,10 @@ from megatron_ernie.parallel.world import World
 from megatron_ernie.rl import arithmetic
 from megatron_ernie.rl.settings import RLConfig
 from megatron_ernie.rl.tasks import Tasks
-from megatron_ernie.training import origin, run
+from megatron_ernie.training import run
 from megatron_ernie.training.folder import RunFolder
-from megatron_ernie.training.launch import Launch
+from megatron_ernie.training.launch import origin
+from megatron_ernie.training.launch.launch import Launch
 from megatron_ernie.training.progress import Display
 from megatron_ernie.training.settings import Config
 

@@ -18,7 +18,7 @@ from megatron_ernie.parallel.world import World
 from megatron_ernie.rl.experience import Experience, Response, pack
 from megatron_ernie.rl.objective import PER_TOKEN, PolicyLoss, Scoring
 from megatron_ernie.rl.settings import RLSettings
-from megatron_ernie.training.trainer import Metrics, Trainer
+from megatron_ernie.training.step.trainer import Metrics, Trainer
 
 log = logging.getLogger(__name__)
 

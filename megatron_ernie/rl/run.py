@@ -14,9 +14,9 @@ from megatron_ernie.rl.sampler import check_devices
 from megatron_ernie.rl.settings import RLConfig
 from megatron_ernie.rl.tasks import Tasks
 from megatron_ernie.training.command import training_command
-from megatron_ernie.training.feed import Unfed
+from megatron_ernie.training.loop.feed import Unfed
 from megatron_ernie.training.run import Run, run_to_end
-from megatron_ernie.training.trainer import Metrics
+from megatron_ernie.training.step.trainer import Metrics
 
 Shares = tuple[list[list[Response]], Metrics]
 """A step's responses for each update, and what was measured on them. Only the leader has any."""

@@ -16,15 +16,15 @@ from megatron_ernie.parallel.device import peak_flops
 from megatron_ernie.sequence.batch import Tally
 from megatron_ernie.stopping import StopRequest, catch_stop_signals
 from megatron_ernie.training.command import training_command
-from megatron_ernie.training.fallback import falling_back, verify_newest
-from megatron_ernie.training.feed import Order, Unfed, feed
-from megatron_ernie.training.launch import Launch
-from megatron_ernie.training.memory import explain_shortage
-from megatron_ernie.training.profiler import StepProfiler
+from megatron_ernie.training.footprint.limits import explain_shortage
+from megatron_ernie.training.launch.fallback import falling_back, verify_newest
+from megatron_ernie.training.launch.launch import Launch
+from megatron_ernie.training.loop.feed import Order, Unfed, feed
+from megatron_ernie.training.loop.profiler import StepProfiler
 from megatron_ernie.training.records import Record, open_records
 from megatron_ernie.training.settings import Config
 from megatron_ernie.training.skips import Skips
-from megatron_ernie.training.trainer import Metrics
+from megatron_ernie.training.step.trainer import Metrics
 
 L = TypeVar("L", bound=Launch)
 

@@ -19,7 +19,7 @@ from megatron_ernie.training.footprint.parts import Setup
 from megatron_ernie.training.footprint.state import Weights
 from megatron_ernie.training.footprint.step import Step
 from megatron_ernie.training.settings import Config
-from megatron_ernie.training.trainer import Trainer
+from megatron_ernie.training.step.trainer import Trainer
 from tests.support.memory import WHOLE_BATCHES, assert_same_step, full_batch, take_step, with_memory
 from tests.support.training import tiny_config
 

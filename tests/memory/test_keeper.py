@@ -9,7 +9,7 @@ import torch
 from benchmarks.ranks import run_ranks
 from megatron_ernie.model.subnet import WHOLE
 from megatron_ernie.sequence.shapes import AudioShape
-from megatron_ernie.training.elastic import draw_subnet
+from megatron_ernie.training.step.elastic import draw_subnet
 from tests.support.documents import media_batch, media_config
 from tests.support.memory import assert_same_step, full_batch, take_step, with_memory
 from tests.support.training import CPU, make_trainer, tiny_config

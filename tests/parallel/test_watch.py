@@ -12,8 +12,8 @@ import torch
 
 from megatron_ernie.checkpoint.saver import Saver
 from megatron_ernie.parallel.group import Group
-from megatron_ernie.training.provision import Provision
-from megatron_ernie.training.trainer import Trainer
+from megatron_ernie.training.launch.provision import Provision
+from megatron_ernie.training.step.trainer import Trainer
 from tests.support.command import Command, open_store, run_command
 from tests.support.training import assert_close_runs
 

@@ -23,11 +23,11 @@ PRELOAD.append(__name__)
 
 PHASES = {
     "saving": "checkpoint.saver._write",
-    "training": "training.trainer.step",
+    "training": "training.step.trainer.step",
     "preparing": "data.curation.",
-    "text tokenizer": "training.provision.text",
-    "vision tokenizer": "training.vision.",
-    "audio tokenizer": "training.audio.",
+    "text tokenizer": "training.launch.provision.text",
+    "vision tokenizer": "training.fitting.vision.",
+    "audio tokenizer": "training.fitting.audio.",
     "indexing": "data.corpus.",
     "start-up": "training.launch.",
 }

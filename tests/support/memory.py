@@ -11,7 +11,7 @@ from megatron_ernie.memory.settings import MemorySettings
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.world import World
 from megatron_ernie.sequence.layout import batch_from_tokens
-from megatron_ernie.training.trainer import Trainer
+from megatron_ernie.training.step.trainer import Trainer
 from tests.support.training import CPU, VOCABULARY, relative_error, share_of
 
 WHOLE_BATCHES = 10**9

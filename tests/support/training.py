@@ -19,9 +19,9 @@ from megatron_ernie.parallel.world import World
 from megatron_ernie.sequence.batch import Batch, Media
 from megatron_ernie.sequence.layout import Piece, lay_out
 from megatron_ernie.training import run
-from megatron_ernie.training.feed import deal_samples
+from megatron_ernie.training.loop.feed import deal_samples
 from megatron_ernie.training.settings import Config
-from megatron_ernie.training.trainer import Trainer
+from megatron_ernie.training.step.trainer import Trainer
 
 PRELOAD.extend(["pytest", __name__])
 

@@ -22,10 +22,10 @@ from megatron_ernie.parallel.world import World
 from megatron_ernie.sequence.layout import batch_from_tokens
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
 from megatron_ernie.training import parts
-from megatron_ernie.training.launch import Launch
+from megatron_ernie.training.launch.launch import Launch
 from megatron_ernie.training.progress import Display
 from megatron_ernie.training.settings import Sections
-from megatron_ernie.training.trainer import Trainer
+from megatron_ernie.training.step.trainer import Trainer
 from tests.support.media_model import random_tokenizers
 from tests.support.service import Replica
 from tests.support.training import assert_close_runs, assert_same_run, read_metrics, train_on_ranks

@@ -9,7 +9,7 @@ import torch
 from benchmarks.ranks import run_ranks
 from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.world import World
-from megatron_ernie.training.trainer import Trainer
+from megatron_ernie.training.step.trainer import Trainer
 from tests.support.documents import media_batch, media_config
 from tests.support.training import (
     assemble,

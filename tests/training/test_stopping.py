@@ -14,7 +14,7 @@ from megatron_ernie.data.streaming.stream import Stream
 from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.world import World
 from megatron_ernie.training.fitting.checkpoints import FitCheckpoints
-from megatron_ernie.training.trainer import Trainer
+from megatron_ernie.training.step.trainer import Trainer
 from tests.support.training import assert_same_run, read_metrics, train_on_rank, train_on_ranks
 
 SLURM = Path(__file__).parents[2] / "examples" / "slurm.sbatch"

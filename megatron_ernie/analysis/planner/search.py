@@ -12,10 +12,10 @@ from megatron_ernie.memory.room import GIB, format_bytes
 from megatron_ernie.memory.settings import MemorySettings, Recompute
 from megatron_ernie.model.layout import AXES, layout_problem, valid_layouts
 from megatron_ernie.parallel.settings import ParallelSettings
+from megatron_ernie.training.footprint.limits import check_fp8, remedy
 from megatron_ernie.training.footprint.parts import Setup
 from megatron_ernie.training.footprint.state import LEAST_BYTES, State, Weights
 from megatron_ernie.training.footprint.step import Held, Step, class_shares
-from megatron_ernie.training.memory import check_fp8, remedy
 from megatron_ernie.training.recipe import Stage
 from megatron_ernie.training.settings import Config
 

@@ -28,7 +28,7 @@ from megatron_ernie.training.footprint.parts import chance_of_any
 from megatron_ernie.training.footprint.step import Step
 from megatron_ernie.training.recipe import Recipe, Stage
 from megatron_ernie.training.settings import Config, ElasticSettings
-from megatron_ernie.training.trainer import Trainer
+from megatron_ernie.training.step.trainer import Trainer
 
 FACTORIES = torch.ops.aten.empty.memory_format, torch.ops.aten.zeros.default, torch.ops.aten.full.default
 LAYER_PASSES = 8

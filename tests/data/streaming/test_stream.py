@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megatron_ernie.data.streaming import text_tape
-from megatron_ernie.training.feed import deal_samples
+from megatron_ernie.training.loop.feed import deal_samples
 from tests.data.support import (
     END,
     FILLER,

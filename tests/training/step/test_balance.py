@@ -1,7 +1,7 @@
 import pytest
 
-from megatron_ernie.training.balance import LossBalance
 from megatron_ernie.training.settings import BalanceSettings
+from megatron_ernie.training.step.balance import LossBalance
 from tests.support.documents import media_batch, media_config
 from tests.support.training import make_trainer
 

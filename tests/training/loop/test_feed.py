@@ -2,7 +2,7 @@
 
 from benchmarks.ranks import run_ranks
 from megatron_ernie.parallel.mesh import Mesh
-from megatron_ernie.training.feed import feed
+from megatron_ernie.training.loop.feed import feed
 from tests.support.documents import media_batch, media_config
 from tests.support.memory import assert_same_step, take_step
 from tests.support.training import CPU

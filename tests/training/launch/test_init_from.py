@@ -18,7 +18,7 @@ from megatron_ernie.training.settings import Config
 from tests.checkpoint.support import KINDS, save_peer, transformers
 from tests.support.training import read_checkpoint, read_metrics, train_on_rank
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 def peers_first_loss(peer, config):

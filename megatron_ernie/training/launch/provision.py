@@ -15,11 +15,11 @@ from megatron_ernie.tokenizers.audio.codec import AudioCodec
 from megatron_ernie.tokenizers.bundle import MEDIA_TOKENIZERS, MediaTokenizer, Tokenizers, open_tokenizers
 from megatron_ernie.tokenizers.settings import TextTokenizerSettings
 from megatron_ernie.tokenizers.text import TextTokenizer, load_text_tokenizer, train_text_tokenizer
-from megatron_ernie.training import origin
 from megatron_ernie.training.fitting.audio.train import train_audio
 from megatron_ernie.training.fitting.job import Job
 from megatron_ernie.training.fitting.vision.train import train_vision
 from megatron_ernie.training.folder import RunFolder
+from megatron_ernie.training.launch import origin
 from megatron_ernie.training.settings import Sections
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ import torch
 from megatron_ernie.errors import UserError
 from megatron_ernie.model.rows import Rows
 from megatron_ernie.model.subnet import Subnet
-from megatron_ernie.training import trainer as trainer_module
-from megatron_ernie.training.elastic import check_elastic, draw_subnet
 from megatron_ernie.training.settings import ElasticSettings
+from megatron_ernie.training.step import trainer as trainer_module
+from megatron_ernie.training.step.elastic import check_elastic, draw_subnet
 from tests.support.compiler import compile_launches
 from tests.support.documents import media_batch, media_config
 from tests.support.training import CPU, make_trainer, random_batch, record_routing, tiny_config

@@ -16,18 +16,18 @@ from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.parallel.world import World
 from megatron_ernie.tokenizers.bundle import Tokenizers
 from megatron_ernie.tokenizers.service.connection import connect
-from megatron_ernie.training import origin
-from megatron_ernie.training.elastic import check_elastic
-from megatron_ernie.training.fallback import reading_checkpoint
 from megatron_ernie.training.fitting.job import Job
 from megatron_ernie.training.folder import RunFolder
-from megatron_ernie.training.memory import check_memory
+from megatron_ernie.training.footprint.limits import check_memory
+from megatron_ernie.training.launch import origin
+from megatron_ernie.training.launch.fallback import reading_checkpoint
+from megatron_ernie.training.launch.provision import Provision
 from megatron_ernie.training.progress import Display
-from megatron_ernie.training.provision import Provision
 from megatron_ernie.training.recipe import Recipe, Stage
 from megatron_ernie.training.records import check_logging
 from megatron_ernie.training.settings import Config
-from megatron_ernie.training.trainer import Trainer
+from megatron_ernie.training.step.elastic import check_elastic
+from megatron_ernie.training.step.trainer import Trainer
 
 PER_NODE = ("data.train", "data.valid", "data.cache_dir", "services.vision", "services.audio")
 """Paths and addresses that may differ between nodes. The data's content may not."""
