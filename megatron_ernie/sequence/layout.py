@@ -149,6 +149,8 @@ def _offsets(lengths: np.ndarray) -> np.ndarray:
 
 def _spread(values: np.ndarray, real: np.ndarray) -> np.ndarray:
     """From one value for each real position to [batch, length], with 0 on padding."""
+    if len(values) == real.size:
+        return values.reshape(real.shape)
     rows = np.zeros(real.shape, values.dtype)
     rows[real] = values
     return rows

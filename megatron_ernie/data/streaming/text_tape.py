@@ -42,9 +42,6 @@ class _Documents:
         self._edges = [0, *accumulate(shard.positions for shard in self.shards)]
         self.positions = self._edges[-1]
 
-    def start_of_document_at(self, position: int) -> int:
-        return position - int(self.between(position, position + 1)[0, 3])
-
     def between(self, begin: int, end: int) -> np.ndarray:
         """The documents in the positions [begin, end), which carry on from the last document to the first.
 
@@ -72,7 +69,7 @@ class TextTape:
         self._variants = [_Documents(shards) for shards in variants]
         self._edges = [0, *accumulate(documents.positions for documents in self._variants)]
         self._length, self._seed = length, seed
-        self._window = lru_cache(maxsize=8)(self._pack_window)
+        self._window, self._start = lru_cache(maxsize=8)(self._pack_window), lru_cache(maxsize=2)(self._draw_start)
 
     def read_shuffled(self, begin: int, end: int) -> Iterator[Span]:
         """The positions [begin, end) in training order, where the sequences of each epoch are shuffled."""
@@ -107,13 +104,19 @@ class TextTape:
         base = position - rest
         return rounds * len(self._variants) + variant, base + self._edges[variant], base + self._edges[variant + 1]
 
+    def _draw_start(self, epoch: int) -> int:
+        """The position among the stored documents of the one with which the epoch begins."""
+        documents = self._variants[epoch % len(self._variants)]
+        position = draw(self._seed, "start", epoch) % documents.positions
+        return position - int(documents.between(position, position + 1)[0, 3])
+
     def _pack_window(self, epoch: int, epoch_begin: int, window: int) -> tuple[np.ndarray, np.ndarray]:
         """The epoch's documents in the window, shuffled, and the n + 1 edges between them on the tape."""
         documents = self._variants[epoch % len(self._variants)]
         window_size = WINDOW_SEQUENCES * self._length
         begin = max(window * window_size, epoch_begin)
         end = min((window + 1) * window_size, epoch_begin + documents.positions)
-        shift = documents.start_of_document_at(draw(self._seed, "start", epoch) % documents.positions) - epoch_begin
+        shift = self._start(epoch) - epoch_begin
         rows = documents.between(begin + shift, end + shift)
 
         # A document that the window's edge cuts stays at that edge, so that only a sequence's end ever cuts one.
