@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from benchmarks.measure import OURS, Options, Result, race
-from megatron_ernie.tokenizers.scales import quantize
 from megatron_ernie.tokenizers.vision.settings import VisionArchitecture
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
 
@@ -28,7 +27,7 @@ def _time(tokenizer: VisionTokenizer, count: int, frames: int) -> Iterator[Resul
     side = shape.stride * shape.scales[-1]
     items = list(np.random.default_rng(0).integers(0, 256, (count, frames, side, side, 3), np.uint8))
     latent = torch.from_numpy(np.stack(tokenizer.encode(items))[..., shape.latent_channels(level)]).float()
-    totals = quantize(latent, shape.grids(shape.latent_grid(side, side)))[-1].total.to(tokenizer.device)
+    totals = tokenizer.scales(latent)[-1].total.to(tokenizer.device)
     what, unit = ("images", "images/s") if frames == 1 else (f"clips of {frames} frames", "clips/s")
     for verb, call in (
         ("encode", lambda: tokenizer.encode(items)),

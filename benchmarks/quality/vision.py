@@ -20,7 +20,7 @@ from megatron_ernie.errors import UserError
 from megatron_ernie.inference.request import Request
 from megatron_ernie.parallel.device import choose_device
 from megatron_ernie.sequence.shapes import Modality
-from megatron_ernie.tokenizers.scales import add_scale, quantize, resize
+from megatron_ernie.tokenizers.scales import add_scale, resize
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
 from megatron_ernie.training.fitting.vision.losses import psnr
 
@@ -36,7 +36,7 @@ def measure_tokenizer(tokenizer: VisionTokenizer, train: Pictures, valid: Pictur
     encoded = torch.from_numpy(np.stack(tokenizer.encode(list(valid.pixels))))
     for level, bits in enumerate(shape.bits):
         latent = encoded[..., shape.latent_channels(level)].float()
-        scales = quantize(latent, shape.grids((latent.shape[2], latent.shape[3])))
+        scales = tokenizer.scales(latent)
         decoded = [tokenizer.decode(scale.total, level).cpu() for scale in scales]
         yield f"PSNR at {bits} bits, by number of scales", [psnr(each, truth).mean().item() for each in decoded]
         total, generator = torch.zeros_like(latent), torch.Generator().manual_seed(0)

@@ -75,7 +75,7 @@ class RemoteEncoder(Encoder):
                 except grpc.RpcError as error:
                     if error.code() == StatusCode.INVALID_ARGUMENT:
                         raise UserError(
-                            f"the service at {replica.address} refused a request: {explain(error)}."
+                            f"the service at {replica.address} refused a request: {explain(error).rstrip('.')}."
                         ) from error
                     busy = error.code() == StatusCode.RESOURCE_EXHAUSTED
                     failures[replica] += not busy

@@ -109,7 +109,7 @@ class _Methods:
             check_items(request.items, self.shape)
             if context.add_callback(request.over.set):
                 self.batcher.run(request)
-        except wire.BadMessage as error:
+        except UserError as error:
             context.abort(StatusCode.INVALID_ARGUMENT, str(error))
         finally:
             self.places.release()

@@ -8,6 +8,7 @@ import safetensors.numpy
 from pydantic import BaseModel, PositiveInt
 from safetensors import SafetensorError
 
+from megatron_ernie.errors import UserError
 from megatron_ernie.sequence.shapes import MediaKind
 
 SERVICE = "ernie.tokenizer.v1"
@@ -27,10 +28,6 @@ class Description(BaseModel, frozen=True):
     max_items: PositiveInt
 
 
-class BadMessage(Exception):
-    """Bytes that are not the arrays that they should be."""
-
-
 def bearer(token: str) -> str:
     return f"Bearer {token}"
 
@@ -47,14 +44,14 @@ def pack(arrays: Sequence[np.ndarray]) -> bytes:
 def unpack(message: bytes, max_items: int) -> list[np.ndarray]:
     # Before it is parsed: a header may be nearly the whole message, and list a million empty arrays.
     if int.from_bytes(message[:8], "little") > max_items * HEADER_BYTES:
-        raise BadMessage(f"the message is not a safetensors file of at most {max_items} arrays")
+        raise UserError(f"the message is not a safetensors file of at most {max_items} arrays")
     try:
         arrays = safetensors.numpy.load(message)
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise BadMessage("the message is not a safetensors file of NumPy arrays") from error
+        raise UserError("the message is not a safetensors file of NumPy arrays") from error
     names = [str(index) for index in range(len(arrays))]
     if not 1 <= len(arrays) <= max_items or arrays.keys() != set(names):
-        raise BadMessage(f"the message should hold from 1 to {max_items} arrays, named 0, 1 and so on")
+        raise UserError(f"the message should hold from 1 to {max_items} arrays, named 0, 1 and so on")
     return [arrays[name] for name in names]
 
 

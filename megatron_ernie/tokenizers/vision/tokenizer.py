@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from megatron_ernie.errors import UserError
 from megatron_ernie.sequence.shapes import TIME_STRIDE
-from megatron_ernie.tokenizers.encoder import Encoder
+from megatron_ernie.tokenizers.encoder import Encoder, check_pixels
 from megatron_ernie.tokenizers.network import Network
-from megatron_ernie.tokenizers.scales import quantize
+from megatron_ernie.tokenizers.scales import Scale, quantize
 from megatron_ernie.tokenizers.vision.alone import as_if_alone
 from megatron_ernie.tokenizers.vision.layers import FromPixels, Transformer, growing_stages, normalize, shrinking_stages
 from megatron_ernie.tokenizers.vision.settings import VisionArchitecture
@@ -49,6 +48,10 @@ class VisionTokenizer(Network[VisionArchitecture], Encoder):
         with torch.autocast(features.device.type, enabled=False):
             return self.to_latent[level](features.float())
 
+    def scales(self, latent: Tensor) -> list[Scale]:
+        """Of F [..., h, w, bits]."""
+        return quantize(latent, self.shape.grids((latent.shape[-3], latent.shape[-2])))
+
     def paint(self, totals: Tensor, level: int) -> Tensor:
         """[n, latent frames, h, w, bits] -> [n, frames, H, W, 3] in about -1 to 1."""
         # A scale adds 1 / sqrt(bits) to each channel. This gives every level inputs of one size.
@@ -57,7 +60,7 @@ class VisionTokenizer(Network[VisionArchitecture], Encoder):
     def encode(self, items: Sequence[np.ndarray]) -> list[np.ndarray]:
         """uint8 [1 + 4n, H, W, 3], with sides that the stride divides -> fp16, as `VisionShape` describes it."""
         for item in items:
-            self._check(item)
+            check_pixels(item, self.shape.stride)
         return [encoded.cpu().numpy() for encoded in as_if_alone(self._encode_batch, items, self.device)]
 
     @torch.no_grad()
@@ -72,8 +75,7 @@ class VisionTokenizer(Network[VisionArchitecture], Encoder):
         """What is left of one item of `encode` after each of its scales: uint8 [scales, frames, H, W, 3]."""
         level = range(len(self.shape.bits))[level]
         latent = torch.from_numpy(self.encode([pixels])[0][..., self.shape.latent_channels(level)]).float()
-        scales = quantize(latent, self.shape.grids((latent.shape[1], latent.shape[2])))
-        return self.decode(torch.stack([scale.total for scale in scales]), level).cpu().numpy()
+        return self.decode(torch.stack([scale.total for scale in self.scales(latent)]), level).cpu().numpy()
 
     def _encode_batch(self, pixels: Tensor) -> Tensor:
         with self._precision():
@@ -83,15 +85,6 @@ class VisionTokenizer(Network[VisionArchitecture], Encoder):
     def _precision(self) -> torch.autocast:
         """Set by the device alone, whatever autocast the caller has."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda")
-
-    def _check(self, item: np.ndarray) -> None:
-        stride = self.shape.stride
-        is_picture = item.dtype == np.uint8 and item.ndim == 4 and item.shape[3] == 3 and item.size
-        if not is_picture or item.shape[0] % TIME_STRIDE != 1 or item.shape[1] % stride or item.shape[2] % stride:
-            raise UserError(
-                f"the vision tokenizer takes uint8 [1 + 4n, height, width, 3] with sides that {stride} divides, "
-                f"not {item.dtype} {list(item.shape)}."
-            )
 
 
 def from_bytes(pixels: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from megatron_ernie.media.file import Header, MediaFile
 from megatron_ernie.media.pixels import pixels_for
 from megatron_ernie.model.refiner import Refiner
 from megatron_ernie.model.refiner_settings import SAMPLING, RefinerSettings
-from megatron_ernie.tokenizers.scales import quantize
 from megatron_ernie.tokenizers.vision.alone import as_if_alone
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer, from_bytes
 from megatron_ernie.training.fitting.job import Item, Job, Step
@@ -70,9 +69,7 @@ def degrade(true: np.ndarray, factor: int, tokenizer: VisionTokenizer) -> np.nda
 def _reconstruct(small: Tensor, tokenizer: VisionTokenizer) -> Tensor:
     level = len(tokenizer.shape.bits) - 1
     latent = tokenizer.latent(tokenizer.features(from_bytes(small)), level)
-    return tokenizer.decode(
-        quantize(latent, tokenizer.shape.grids((latent.shape[2], latent.shape[3])))[-1].total, level
-    )
+    return tokenizer.decode(tokenizer.scales(latent)[-1].total, level)
 
 
 def _large_enough(train: Files, valid: Files, side: int, job: Job) -> tuple[Files, Files]:

@@ -65,9 +65,8 @@ class Objective:
         for items in step.by_shape():
             pixels = step.stack(item.data for item in items)
             features = tokenizer.features(from_bytes(pixels))
-            grids = tokenizer.shape.grids((features.shape[2], features.shape[3]))
             for level, bits in enumerate(self.settings.bits):
-                total = quantize(tokenizer.latent(features, level), grids)[-1].total
+                total = tokenizer.scales(tokenizer.latent(features, level))[-1].total
                 yield {f"psnr/{bits}": psnr(to_bytes(tokenizer.paint(total, level)), pixels)}
 
     def _terms(self, step: Step[np.ndarray], items: Items, level: int, adversarial: bool) -> tuple[Terms, Tensor]:
