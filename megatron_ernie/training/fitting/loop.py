@@ -160,7 +160,8 @@ def _descend(
     job = step.job
     # A forward pass may move them, as it does a codebook.
     buffers = [(each, each.clone()) for learner in learners.values() for each in learner.network.train().buffers()]
-    with torch.autocast(job.device.type, torch.bfloat16, enabled=job.dtype == torch.bfloat16):
+    # The cache of casts changes how gradients round, and any loading thread that leaves an autocast would empty it.
+    with torch.autocast(job.device.type, torch.bfloat16, enabled=job.dtype == torch.bfloat16, cache_enabled=False):
         shares = {name: total * (step.weight / step.count) for name, total in _sums(losses, step).items()}
     active = [name for name in learners if name == "loss" or name in shares]
     for name in active:

@@ -1,4 +1,5 @@
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -119,6 +120,24 @@ def test_resuming_is_exact(tmp_path, files, fail_at, precision):
         train(World(), tmp_path / "cut", files, fail_at=None if fail_at == 2 else 2, precision=precision), whole
     )
     assert metrics(tmp_path / "cut") == metrics(tmp_path / "whole")
+
+
+def test_a_loading_thread_that_leaves_autocast_changes_no_step(tmp_path, files):
+    def fitted(name, meanwhile):
+        torch.manual_seed(0)
+        network = nn.Linear(4, 4)
+
+        def losses(step):
+            for item in step.items:
+                yield {"loss": network(torch.from_numpy(item.data)).square().mean()}
+                with ThreadPoolExecutor(1) as thread:
+                    thread.submit(meanwhile).result()
+
+        fit(Job(tmp_path / name, precision="bf16"), "first", SETTINGS, network, Pool(files, decode), losses)
+        return network.state_dict()
+
+    disturbed = fitted("disturbed", torch.autocast("cpu", enabled=False)(lambda: None))
+    torch.testing.assert_close(disturbed, fitted("calm", lambda: None), rtol=0, atol=0)
 
 
 def test_finished_phase_is_loaded_and_another_phase_trains(tmp_path, files):
