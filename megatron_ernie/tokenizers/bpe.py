@@ -1,4 +1,4 @@
-"""Byte-level BPE over UTF-16BE. Splitting, merging and dropout are in csrc/data/bpe.cpp."""
+"""Byte-level BPE over UTF-16BE. Splitting, merging and dropout are in csrc/data/."""
 
 import hashlib
 import json

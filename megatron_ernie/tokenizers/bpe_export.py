@@ -27,7 +27,7 @@ PIECE = (
     f" ?[{_DIGIT}]| ?[{_HAN}]{{1,64}}| ?[{_SYMBOL}]{{1,64}}| ?[^{_DIGIT}{_BLANK}{_HAN}{_SYMBOL}]{{1,64}}"
     f"|(?:(?! [^{_BLANK}])[{_BLANK}]){{1,64}}"
 )
-"""The pieces of csrc/data/bpe.cpp."""
+"""The pieces of csrc/data/pieces.h."""
 
 _SURROGATES = range(0xD800, 0xE000)
 _COVERED = (range(_SURROGATES.start), range(_SURROGATES.stop, 0x40000), range(0xE0000, 0xE0200))

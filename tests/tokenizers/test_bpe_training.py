@@ -1,13 +1,15 @@
 import json
 import random
 import re
+from collections import Counter
 
 import pytest
 import rjieba
 from tokenizers import Tokenizer, models, trainers
 
-from megatron_ernie._native import split_text
+from megatron_ernie._native import BpeTrainer, split_text
 from megatron_ernie.errors import UserError
+from megatron_ernie.tokenizers.bpe import BpeTokenizer, utf16
 from megatron_ernie.tokenizers.settings import TextTokenizerSettings
 from megatron_ernie.tokenizers.text import train_text_tokenizer
 from tests.tokenizers.texts import CHINESE, corpus
@@ -24,6 +26,26 @@ def vocabulary(tokenizer):
 def read_sample(sample_data, split):
     files = [sample_data / split / f"{language}.jsonl" for language in ("en", "zh")]
     return [json.loads(line)["text"] for file in files for line in file.read_bytes().splitlines()]
+
+
+@pytest.mark.parametrize("letters", ["a", "ab ", "abc北京 1,"])
+def test_proposals_are_those_of_tokenizers_and_their_uses_are_those_of_encoding(letters):
+    rng = random.Random(0)
+    texts = ["".join(rng.choices(letters, k=rng.randrange(200))) for _ in range(100)]
+    peer = Tokenizer(models.BPE())
+    pieces = [[piece.decode("utf-16-be") for piece in split_text(utf16(text))] for text in texts]
+    peer.train_from_iterator(pieces, trainers.BpeTrainer(vocab_size=400, min_frequency=2, show_progress=False))
+    trainer = BpeTrainer(list(map(utf16, texts)), 2)
+    for size in (20, 400):
+        trainer.grow(size)
+    ours = BpeTokenizer(trainer.merges)
+    assert {ours.decode([258 + token]): token for token in range(len(ours.merges))} == peer.get_vocab()
+
+    def made(token):
+        return [] if token < 258 else [token, *(each for part in ours.merges[token - 258] for each in made(part))]
+
+    uses = Counter(each for token in ours.encode(texts)[0].tolist() for each in made(token))
+    assert trainer.uses == [uses[token] for token in range(ours.vocab_size)]
 
 
 def test_training_is_repeatable_in_any_order_of_texts():
