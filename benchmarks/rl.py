@@ -21,11 +21,12 @@ from torch import Tensor
 
 from benchmarks.measure import OURS, SMALL_MODEL, Options, Result
 from megatron_ernie.parallel.world import World
-from megatron_ernie.rl.launch import RLLaunch, train_first_model
+from megatron_ernie.rl.launch import open_launch, train_first_model
 from megatron_ernie.rl.pools import Sample, Samplers, Turn
-from megatron_ernie.rl.run import RLRun
+from megatron_ernie.rl.run import TaskCourse
 from megatron_ernie.rl.settings import RLConfig
 from megatron_ernie.rl.tasks import Tasks
+from megatron_ernie.training.loop.state import State
 from megatron_ernie.training.progress import Display
 
 STEPS, QUERIES, GROUP, IN_FLIGHT = 48, 4, 4, 8
@@ -61,7 +62,7 @@ class LongTailed:
 
 @dataclass
 class Contender:
-    run: RLRun
+    run: TaskCourse
     seconds: float = 0
     order: list[str] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
@@ -100,7 +101,7 @@ def open_contenders(folder: Path, device: str, resources: ExitStack) -> dict[str
     for name, buffer in BUFFERS.items():
         settings = {"group": GROUP, "reward": f"{folder}/reward.py:reward", "workers": 1} | buffer
         config = configure(folder, name, device, model={"init_from": folder / "first" / "sft"}, rl=settings)
-        run = RLRun(RLLaunch(config, tasks, world, display, resources), resources)
+        run = TaskCourse(config.rl, tasks, resources, State(open_launch(config, tasks, world, display, resources)))
         assert run.coach
         run.coach.controller.samplers = LongTailed(run.coach.controller.samplers)
         contenders[name] = Contender(run)

@@ -10,13 +10,15 @@ from megatron_ernie.rl.buffer import Buffer
 from megatron_ernie.rl.cluster import open_cluster
 from megatron_ernie.rl.controller import Controller
 from megatron_ernie.rl.experience import Response
-from megatron_ernie.rl.launch import RLLaunch
 from megatron_ernie.rl.pools import Samplers, Workers
 from megatron_ernie.rl.processes import LocalWorkers
 from megatron_ernie.rl.queries import Progress, Queries
 from megatron_ernie.rl.rollout import Group
 from megatron_ernie.rl.sampler import Blueprint, LocalSamplers
-from megatron_ernie.rl.tasks import Query
+from megatron_ernie.rl.settings import RLConfig
+from megatron_ernie.rl.tasks import Query, Tasks
+from megatron_ernie.training.launch.launch import Launch
+from megatron_ernie.training.launch.plan import Plan
 from megatron_ernie.training.step.trainer import Metrics
 
 FILE_NAME = "queries.json"
@@ -24,19 +26,22 @@ FILE_NAME = "queries.json"
 
 
 class Coach:
-    def __init__(self, launch: RLLaunch, resources: ExitStack) -> None:
-        blueprint = Blueprint(launch.config, launch.source.folder, launch.precision)
-        config, stored, checkpoint = launch.config, blueprint.open(), launch.checkpoint
-        self.config, self.settings, self.display = config, config.rl, launch.display
+    def __init__(self, launch: Launch, tasks: Tasks, resources: ExitStack) -> None:
+        plan, config, checkpoint = launch.plan, launch.plan.config, launch.checkpoint
+        assert isinstance(config, RLConfig)
+        assert plan.source
+        blueprint = Blueprint(config, plan.source.folder, plan.precision)
+        stored = blueprint.open()
+        self.config, self.settings, self.display = config, config.rl, plan.display
         for tokenizer in stored.tokenizers.media().values():
-            tokenizer.to(launch.device)
+            tokenizer.to(plan.device)
         goes_on = checkpoint and Manifest.read(checkpoint).stream == launch.stream_name
         noted = (checkpoint / FILE_NAME).read_bytes() if checkpoint and goes_on else "{}"
         progress = Progress.model_validate_json(noted)
-        self.queries = Queries(launch.tasks.train, Reader(stored), config, progress)
-        self.valid = launch.tasks.valid[: config.train.valid_sequences]
-        self.queries.check([*launch.tasks.train, *self.valid])
-        self.controller = Controller(config, stored.tokenizer, *_open_pools(launch, blueprint, resources))
+        self.queries = Queries(tasks.train, Reader(stored), config, progress)
+        self.valid = tasks.valid[: config.train.valid_sequences]
+        self.queries.check([*tasks.train, *self.valid])
+        self.controller = Controller(config, stored.tokenizer, *_open_pools(plan, blueprint, resources))
         self.buffer = Buffer(self.queries, self.controller)
 
     def next_step(self) -> tuple[list[list[Response]], Metrics]:
@@ -82,12 +87,12 @@ class Coach:
         return groups
 
 
-def _open_pools(launch: RLLaunch, blueprint: Blueprint, resources: ExitStack) -> tuple[Samplers, Workers]:
+def _open_pools(plan: Plan, blueprint: Blueprint, resources: ExitStack) -> tuple[Samplers, Workers]:
     settings = blueprint.config.rl
     if settings.cluster.address:
-        return open_cluster(blueprint, launch.display.say, resources)
+        return open_cluster(blueprint, plan.display.say, resources)
     workers = resources.enter_context(closing(LocalWorkers(settings.workers, settings.timeout_seconds)))
-    return LocalSamplers(blueprint, launch.device, resources), workers
+    return LocalSamplers(blueprint, plan.device, resources), workers
 
 
 def _measure(groups: Sequence[Group]) -> Metrics:

@@ -4,7 +4,6 @@ import json
 from contextlib import ExitStack
 from pathlib import Path
 
-from megatron_ernie.checkpoint.stored import StoredModel, open_model
 from megatron_ernie.data.settings import SourceSettings
 from megatron_ernie.files import write_atomically, writing
 from megatron_ernie.parallel.world import World
@@ -14,12 +13,33 @@ from megatron_ernie.rl.tasks import Tasks
 from megatron_ernie.training import run
 from megatron_ernie.training.folder import RunFolder
 from megatron_ernie.training.launch import origin
-from megatron_ernie.training.launch.launch import Launch
+from megatron_ernie.training.launch.launch import Launch, claim_folder
+from megatron_ernie.training.launch.plan import make_plan
 from megatron_ernie.training.progress import Display
 from megatron_ernie.training.settings import Config
 
 SFT = "sft"
 """In the run folder, the run that trains the first model."""
+
+
+def open_launch(config: RLConfig, tasks: Tasks, world: World, display: Display, resources: ExitStack) -> Launch:
+    """As `ernie train` begins, but with tasks in place of streams, and the tokenizers of the model it starts from."""
+    plan = make_plan(config, world, display, default_source=config.run.dir / SFT)
+    assert plan.source
+    checkpoint, folder, tokenizers = claim_folder(plan, resources), plan.folder, plan.source.tokenizers
+    with world.together():
+        if world.leads and not folder.started:
+            folder.keep(folder.tokenizer("text"), tokenizers.text.save)
+            for kind, tokenizer in tokenizers.media().items():
+                folder.keep(folder.tokenizer(kind), tokenizer.save)
+    plan = plan.with_tokenizers(tokenizers)
+    world.agree({"the content of data.train": tasks.fingerprint}, "Give all nodes the same files.")
+    steps, queries = plan.recipe.total_steps, config.train.global_batch
+    about_tasks = (
+        f"{steps:,} steps of {queries:,} queries x {config.rl.group} responses, or "
+        f"{steps * queries / len(tasks.train):,.2f} epochs of {len(tasks.train):,} tasks"
+    )
+    return Launch(plan, checkpoint, tokenizers, tasks.fingerprint, [about_tasks])
 
 
 def train_first_model(config: RLConfig, tasks: Tasks, world: World, display: Display) -> None:
@@ -32,7 +52,7 @@ def train_first_model(config: RLConfig, tasks: Tasks, world: World, display: Dis
                 _write_synthetic(config, tasks)
     if world.share(needed):
         display.say(f"model.init_from names no model, so SFT comes first, in {folder.path / SFT}")
-        run.run_to_end(lambda resources: Launch(_sft_config(config), world, display, resources), run.Run)
+        run.train_on_corpus(_sft_config(config), world, display)
 
 
 def _sft_sources(config: RLConfig) -> tuple[SourceSettings, ...]:
@@ -60,37 +80,3 @@ def _sft_config(config: RLConfig) -> Config:
     }
     sections = {name: getattr(config, name) for name in Config.model_fields}
     return Config(**sections | {name: sections[name].model_copy(update=keys) for name, keys in changes.items()})
-
-
-class RLLaunch(Launch):
-    """It has tasks in place of streams, and the tokenizers of the model that it starts from."""
-
-    config: RLConfig
-    source: StoredModel
-
-    def __init__(self, config: RLConfig, tasks: Tasks, world: World, display: Display, resources: ExitStack) -> None:
-        self.tasks, self.fingerprint = tasks, tasks.fingerprint
-        super().__init__(config, world, display, resources)
-
-    def _find_source(self, config: Config) -> StoredModel:
-        return super()._find_source(config) or open_model(self.folder.path / SFT)
-
-    def _open(self, resources: ExitStack) -> None:
-        self._claim_folder(resources)
-        source, folder = self.source.tokenizers, self.folder
-        with self.world.together():
-            if self.world.leads and not folder.started:
-                folder.keep(folder.tokenizer("text"), source.text.save)
-                for kind, tokenizer in source.media().items():
-                    folder.keep(folder.tokenizer(kind), tokenizer.save)
-        self._adopt(source)
-        self.world.agree({"the content of data.train": self.fingerprint}, "Give all nodes the same files.")
-        self._find_start()
-
-    def _describe_data(self) -> None:
-        train, settings, tasks = self.config.train, self.config.rl, self.tasks
-        epochs = self.recipe.total_steps * train.global_batch / len(tasks.train)
-        self.display.say(
-            f"{self.recipe.total_steps:,} steps of {train.global_batch:,} queries x {settings.group} responses, or "
-            f"{epochs:,.2f} epochs of {len(tasks.train):,} tasks"
-        )

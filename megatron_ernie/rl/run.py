@@ -2,20 +2,24 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from megatron_ernie.errors import UserError
+from megatron_ernie.parallel.world import World
 from megatron_ernie.rl.cluster import check_cluster
 from megatron_ernie.rl.coach import Coach
 from megatron_ernie.rl.experience import Response
-from megatron_ernie.rl.launch import RLLaunch, train_first_model
+from megatron_ernie.rl.launch import open_launch, train_first_model
 from megatron_ernie.rl.learner import Learner
 from megatron_ernie.rl.processes import check_functions
 from megatron_ernie.rl.sampler import check_devices
-from megatron_ernie.rl.settings import RLConfig
+from megatron_ernie.rl.settings import RLConfig, RLSettings
 from megatron_ernie.rl.tasks import Tasks
-from megatron_ernie.training.command import training_command
+from megatron_ernie.training.launch.fallback import falling_back
 from megatron_ernie.training.loop.feed import Unfed
-from megatron_ernie.training.run import Run, run_to_end
+from megatron_ernie.training.loop.state import State
+from megatron_ernie.training.progress import Display
+from megatron_ernie.training.run import run_to_end, training_command
 from megatron_ernie.training.step.trainer import Metrics
 
 Shares = tuple[list[list[Response]], Metrics]
@@ -32,26 +36,52 @@ def train(config: RLConfig) -> None:
                 check_functions(config.rl)
                 check_devices(config.rl)
         train_first_model(config, tasks, world, display)
-        run_to_end(lambda resources: RLLaunch(config, tasks, world, display, resources), RLRun)
+        _train_on_tasks(config, tasks, world, display)
 
 
-class RLRun(Run):
-    def __init__(self, launch: RLLaunch, resources: ExitStack) -> None:
-        super().__init__(launch, resources)
-        self.learner, self.coach = Learner(self.trainer, launch.config.rl), None
+@falling_back
+def _train_on_tasks(config: RLConfig, tasks: Tasks, world: World, display: Display) -> None:
+    with ExitStack() as resources:
+        launch = open_launch(config, tasks, world, display, resources)
+        run_to_end(launch, partial(TaskCourse, config.rl, tasks, resources), resources)
+
+
+class TaskCourse:
+    """The `Course` of RL. Only the leader has a coach, whose pools last until `resources` close."""
+
+    def __init__(self, settings: RLSettings, tasks: Tasks, resources: ExitStack, state: State) -> None:
+        self.trainer, self.saver, self.world = state.trainer, state.saver, state.plan.world
+        self.learner, self.coach = Learner(self.trainer, settings), None
         with self._leading():
-            if launch.world.leads:
-                self.coach = Coach(launch, resources)
+            if self.world.leads:
+                self.coach = Coach(state.launch, tasks, resources)
         self._send_weights()
-        self.before: Metrics = self._validate() if launch.world.share(not launch.folder.saved_step) else {}
-        """The first line's validation is that of the model which the run starts from."""
+        self.baseline: Metrics = self.validate() if self.world.share(not state.plan.folder.saved_step) else {}
         with self._leading():
             if self.coach:
                 self.coach.measure_pass_rates()
 
-    def _batches(self) -> Generator[Shares, None, None]:
+    def batches(self) -> Generator[Shares, None, None]:
         while True:
             yield self._sample()
+
+    def learn(self, batch: Shares, step: int) -> Metrics:
+        shares, measured = batch
+        metrics = self.learner.step(shares, step) | measured
+        self._send_weights()
+        return metrics
+
+    def pass_over(self) -> None:
+        """Its queries are sampled all the same, which keeps the buffer's order."""
+        self._sample()
+        self.trainer.skipped += self.learner.settings.updates
+
+    def validate(self) -> Metrics:
+        with self._leading():
+            return self.coach.validate() if self.coach else {}
+
+    def notes(self) -> dict[str, str]:
+        return self.coach.notes() if self.coach else {}
 
     def _sample(self) -> Shares:
         """If the samplers or the rewards fail, the steps before are saved."""
@@ -62,32 +92,9 @@ class RLRun(Run):
                 shares = self.coach.next_step() if self.coach else shares
             except UserError as error:
                 failure = error
-        if self.launch.world.any(failure):
+        if self.world.any(failure):
             raise Unfed from failure
         return shares
-
-    def _learn(self, batch: Shares, step: int) -> Metrics:
-        shares, measured = batch
-        metrics = self.learner.step(shares, step) | measured
-        self._send_weights()
-        return metrics
-
-    def _pass_over(self) -> Metrics:
-        """Its queries are sampled all the same, which keeps the buffer's order."""
-        self._sample()
-        self.trainer.skipped += self.learner.settings.updates - 1
-        return super()._pass_over()
-
-    def _record(self, metrics: Metrics) -> None:
-        before, self.before = self.before, {}
-        super()._record(metrics | before)
-
-    def _validate(self) -> Metrics:
-        with self._leading():
-            return self.coach.validate() if self.coach else {}
-
-    def _notes(self) -> dict[str, str]:
-        return self.coach.notes() if self.coach else {}
 
     def _send_weights(self) -> None:
         weights = self.learner.weights()
@@ -97,5 +104,5 @@ class RLRun(Run):
     @contextmanager
     def _leading(self) -> Iterator[None]:
         """For work of the leader alone. It overlaps with a save, which needs the world until it has ended."""
-        with self.launch.world.together(), self.saver:
+        with self.world.together(), self.saver:
             yield

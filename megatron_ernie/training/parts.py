@@ -10,12 +10,12 @@ from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.device import choose_device, choose_precision
 from megatron_ernie.sequence.shapes import MediaKind
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
-from megatron_ernie.training.command import training_command
 from megatron_ernie.training.fitting import refiner
 from megatron_ernie.training.fitting.job import Job
 from megatron_ernie.training.folder import RunFolder, hold
 from megatron_ernie.training.launch import origin
 from megatron_ernie.training.launch.provision import Provision
+from megatron_ernie.training.run import training_command
 from megatron_ernie.training.settings import Sections
 
 

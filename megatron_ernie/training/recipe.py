@@ -65,6 +65,9 @@ class Recipe:
         """Past the end, the last."""
         return next((stage for stage in self.stages if step in stage.steps), self.stages[-1])
 
+    def stages_from(self, step: int) -> list[Stage]:
+        return self.stages[self.stage_at(step).number :]
+
     def positions_before(self, stage: Stage) -> int:
         return sum(each.positions for each in self.stages[: stage.number])
 

@@ -167,6 +167,6 @@ def test_a_job_that_cannot_fit_is_told_how_much_it_needs_and_what_to_change(job,
     remedy = r"Lower train\.micro_batch.*memory\.offload=true.*memory\.recompute=full"
     with pytest.raises(UserError, match=rf"needs at least \d\d\.\d\d MiB and has 4\.00 MiB.*{remedy}"):
         job.train(*sizes)
-    monkeypatch.setattr("megatron_ernie.training.launch.launch.check_memory", lambda *_: None)
+    monkeypatch.setattr("megatron_ernie.training.launch.plan.check_memory", lambda *_: None)
     with pytest.raises(UserError, match=rf"rank 0 ran out.* least 4\.\d\d MiB and has 4\.00 MiB.*about \d\d.*{remedy}"):
         job.train(*sizes)

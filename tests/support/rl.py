@@ -14,11 +14,12 @@ from megatron_ernie.config import read_config
 from megatron_ernie.model.settings import ModelSettings
 from megatron_ernie.parallel.world import World
 from megatron_ernie.rl import run
-from megatron_ernie.rl.launch import RLLaunch
+from megatron_ernie.rl.launch import open_launch
 from megatron_ernie.rl.settings import RLConfig
 from megatron_ernie.rl.tasks import Tasks
 from megatron_ernie.tokenizers.bpe import BpeTokenizer
 from megatron_ernie.tokenizers.bundle import Tokenizers
+from megatron_ernie.training.loop.state import State
 from megatron_ernie.training.progress import Display
 from tests.support.media_model import RandomWeights
 from tests.support.training import TINY
@@ -112,7 +113,9 @@ class RLJob:
 def opened(config, world):
     """A run before its first step."""
     with ExitStack() as resources:
-        yield run.RLRun(RLLaunch(config, Tasks(config.data), world, Display(silent=True), resources), resources)
+        tasks = Tasks(config.data)
+        launch = open_launch(config, tasks, world, Display(silent=True), resources)
+        yield run.TaskCourse(config.rl, tasks, resources, State(launch))
 
 
 def train_on_rank(_, config):

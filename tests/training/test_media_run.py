@@ -22,7 +22,7 @@ from megatron_ernie.parallel.world import World
 from megatron_ernie.sequence.layout import batch_from_tokens
 from megatron_ernie.tokenizers.vision.tokenizer import VisionTokenizer
 from megatron_ernie.training import parts
-from megatron_ernie.training.launch.launch import Launch
+from megatron_ernie.training.launch.launch import open_launch
 from megatron_ernie.training.progress import Display
 from megatron_ernie.training.settings import Sections
 from megatron_ernie.training.step.trainer import Trainer
@@ -95,7 +95,8 @@ def test_all_five_axes_give_one_ranks_run(job):
 def test_a_text_model_gains_modalities_with_its_text_logits_unchanged(job):
     text = job.train("run.dir=text", "data.train=corpus.jsonl", "train.steps=2")
     with ExitStack() as resources:
-        model = Launch(job.config("model={init_from: text}"), World(), Display(True), resources).build_trainer().model
+        launch, _ = open_launch(job.config("model={init_from: text}"), World(), Display(True), resources)
+        model = launch.build_trainer().model
     rows = Rows(batch_from_tokens(TOKENS), model.settings, megatron_ernie.load(text).mesh)
     with torch.no_grad():
         logits = whole_logits(model, model(rows)).unflatten(0, (2, 20))

@@ -6,9 +6,8 @@ from megatron_ernie.sequence.shapes import AudioShape
 from megatron_ernie.settings import Settings
 from megatron_ernie.tokenizers.bundle import MEDIA_TOKENIZERS
 from megatron_ernie.tokenizers.text import load_text_tokenizer
-from megatron_ernie.training.launch.launch import check_audio_levels
 from megatron_ernie.training.launch.origin import adopt_architecture
-from megatron_ernie.training.launch.provision import MODALITIES
+from megatron_ernie.training.launch.provision import MODALITIES, check_audio_levels
 from megatron_ernie.training.recipe import Recipe
 from megatron_ernie.training.settings import Config
 

@@ -9,7 +9,6 @@ from megatron_ernie.checkpoint.boxes import StoredTensors
 from megatron_ernie.checkpoint.manifest import Manifest, Position, checkpoint_in, newest_checkpoint
 from megatron_ernie.checkpoint.stored import StoredModel, open_model
 from megatron_ernie.errors import UserError
-from megatron_ernie.tokenizers.bundle import Tokenizers
 from megatron_ernie.training.folder import RunFolder
 from megatron_ernie.training.recipe import Recipe
 from megatron_ernie.training.settings import Config, ModelSection, Sections
@@ -50,12 +49,6 @@ def adopt_architecture(config: Config, source: StoredModel | None) -> Config:
             f"config, or replace that section: 'model={{init_from: {config.model.init_from}}}'"
         )
     return config.model_copy(update={"model": ModelSection(**(stored | given))})
-
-
-def adopt_tokenizers(config: Config, tokenizers: Tokenizers) -> Config:
-    """The config with the model's inputs and heads for these tokenizers."""
-    shapes = {kind: tokenizer.shape for kind, tokenizer in tokenizers.media().items()}
-    return config.model_copy(update={"model": config.model.model_copy(update={"vision": None, "audio": None} | shapes)})
 
 
 def check_fork(config: Config, checkpoint: Path) -> None:

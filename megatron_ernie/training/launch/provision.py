@@ -8,19 +8,17 @@ from megatron_ernie.checkpoint.stored import StoredModel
 from megatron_ernie.data.corpus import Corpus
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import user_path
-from megatron_ernie.media.file import MediaFile
-from megatron_ernie.media.probe import Header
+from megatron_ernie.media.file import Header, MediaFile
 from megatron_ernie.sequence.shapes import MediaKind, Modality
 from megatron_ernie.tokenizers.audio.codec import AudioCodec
 from megatron_ernie.tokenizers.bundle import MEDIA_TOKENIZERS, MediaTokenizer, Tokenizers, open_tokenizers
 from megatron_ernie.tokenizers.settings import TextTokenizerSettings
 from megatron_ernie.tokenizers.text import TextTokenizer, load_text_tokenizer, train_text_tokenizer
-from megatron_ernie.training.fitting.audio.train import train_audio
 from megatron_ernie.training.fitting.job import Job
-from megatron_ernie.training.fitting.vision.train import train_vision
 from megatron_ernie.training.folder import RunFolder
 from megatron_ernie.training.launch import origin
-from megatron_ernie.training.settings import Sections
+from megatron_ernie.training.settings import Config, Sections
+from megatron_ernie.training.step.elastic import check_elastic
 
 log = logging.getLogger(__name__)
 
@@ -102,11 +100,10 @@ class Provision:
 
     def _check_unchanged(self, kept: Tokenizers, checkpoint: StoredModel) -> None:
         """A tokenizer that the config names may be gone by now, since the run has a copy. It may not be another."""
+        fingerprints = kept.fingerprints()
         for kind, trained_with in checkpoint.tokenizers.fingerprints().items():
-            settings, found = (
-                getattr(self.config.tokenizers, kind),
-                {self.folder.tokenizer(kind): kept.fingerprints()[kind]},
-            )
+            settings = getattr(self.config.tokenizers, kind)
+            found = {self.folder.tokenizer(kind): fingerprints[kind]}
             if settings.path and (path := user_path(settings.path)).exists():
                 found[path] = (
                     load_text_tokenizer(path, settings).fingerprint
@@ -159,6 +156,10 @@ class Provision:
         return train_text_tokenizer(texts, settings)
 
     def _train(self, kind: MediaKind) -> MediaTokenizer:
+        # Text alone needs neither Pillow nor av.
+        from megatron_ernie.training.fitting.audio.train import train_audio
+        from megatron_ernie.training.fitting.vision.train import train_vision
+
         as_it_is = f"To use the finished one as it is, set tokenizers.{kind}={self.folder.tokenizer(kind)}."
         advice = as_it_is if self._was_trained_here(kind) else "Or choose another run.dir."
         tokenizers, job = self.config.tokenizers, replace(self.job, folder=self.folder.fitting(kind), advice=advice)
@@ -166,6 +167,15 @@ class Provision:
         if kind == "vision":
             return train_vision(tokenizers.vision, train, valid, job)
         return train_audio(tokenizers.audio, train, valid, job)
+
+
+def check_audio_levels(config: Config, levels: int) -> None:
+    if levels > config.model.layers:
+        raise UserError(
+            f"each of the audio codec's {levels} levels needs a layer for its head, and "
+            f"model.layers={config.model.layers}. Raise it, or lower tokenizers.audio.levels."
+        )
+    check_elastic(config.elastic, config.model.layers, levels)
 
 
 def _inherit_text(settings: TextTokenizerSettings, source: StoredModel) -> TextTokenizer:
