@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from importlib import import_module
 from itertools import chain
 from pathlib import Path
 from typing import Self
@@ -23,7 +24,6 @@ from megatron_ernie.checkpoint.manifest import (
     step_folders,
     step_of,
 )
-from megatron_ernie.checkpoint.metadata import write_metadata
 from megatron_ernie.checkpoint.settings import CheckpointSettings
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import discard, draft_of, publishing, remove, writing
@@ -73,6 +73,9 @@ class Saver:
     def save(self, manifest: Manifest, notes: Mapping[str, str] | None = None) -> None:
         """The leader's `notes` are further files, as text by name."""
         self.wait()
+        if self.world.leads:
+            # It is slow to import, so only now. Not in the thread, where it could clash with an import of a step.
+            import_module("megatron_ernie.checkpoint.metadata")
         layout = torch.contiguous_format
         copies = [replace(box, values=box.values.to("cpu", copy=True, memory_format=layout)) for box in self.boxes]
         # Not an executor's thread, which the interpreter would wait for at exit, however stuck it is.
@@ -123,6 +126,8 @@ class Saver:
                 self._prune()
 
     def _complete(self, draft: Path, manifest: Manifest, written: Iterable[Written], notes: Mapping[str, str]) -> None:
+        from megatron_ernie.checkpoint.metadata import write_metadata
+
         write_metadata(draft, write_index(draft, written))
         self.tokenizers.save(draft / TOKENIZERS)
         for name, text in notes.items():

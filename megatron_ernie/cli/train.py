@@ -1,5 +1,8 @@
 """`ernie train`, `ernie tokenizer train` and `ernie refiner train`. One config serves all three."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from typing import Annotated
 
@@ -24,7 +27,8 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     settings = read_run_config(Config, config, overrides)
     if settings.memory.expandable_segments:
         use_expandable_segments()
-    from megatron_ernie.training import run
+    with _importing():
+        from megatron_ernie.training import run
 
     run.train(settings)
 
@@ -34,7 +38,8 @@ def train_tokenizer(
 ) -> None:
     """Train one tokenizer into RUN/tokenizers, where `ernie train` finds it. It resumes, and runs under torchrun."""
     settings = read_run_config(Sections, config, overrides)
-    from megatron_ernie.training import parts
+    with _importing():
+        from megatron_ernie.training import parts
 
     parts.train_tokenizer(settings, kind.value)
 
@@ -42,6 +47,18 @@ def train_tokenizer(
 def train_refiner(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train the model that enlarges generated images and clips, into RUN/refiner. It resumes, also under torchrun."""
     settings = read_run_config(Sections, config, overrides)
-    from megatron_ernie.training import parts
+    with _importing():
+        from megatron_ernie.training import parts
 
     parts.train_refiner(settings)
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """torch's modules are a great many objects that never die. The collector need not walk them, now or in a step."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -3,11 +3,14 @@
 import importlib.util
 import json
 import logging
+import math
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import writing
@@ -51,17 +54,36 @@ def json_lines(path: Path, step: int) -> Iterator[Record]:
 
 
 def _length_up_to(path: Path, step: int) -> int:
-    """The bytes of the whole lines up to `step`."""
-    length = 0
+    """The bytes of the whole lines up to `step`. A long run has millions, so it bisects to the last of them."""
     with path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                if not line.endswith(b"\n") or (line.strip() and json.loads(line)["step"] > step):
-                    break
-            except (ValueError, KeyError, TypeError) as error:
-                raise UserError(f"{path}, line {number} is not a line of metrics. Mend or delete that line.") from error
+        offset = bisect_right(range(path.stat().st_size), step, key=partial(_step_after, file))
+        file.seek(max(offset - 1, 0))
+        length = offset - 1 + len(file.readline()) if offset else 0
+        for line in file:
+            found = _step_in(line) if line.strip() else 0
+            if not line.endswith(b"\n") or step < found < math.inf:
+                break
+            if found == math.inf:
+                file.seek(0)
+                number = file.read(length).count(b"\n") + 1
+                raise UserError(f"{path}, line {number} is not a line of metrics. Mend or delete that line.")
             length += len(line)
     return length
+
+
+def _step_after(file: BinaryIO, offset: int) -> float:
+    """That of the line after the one that holds the byte at `offset`."""
+    file.seek(offset)
+    file.readline()
+    return _step_in(file.readline())
+
+
+def _step_in(line: bytes) -> float:
+    """Infinite, if it is not a line of metrics."""
+    try:
+        return float(json.loads(line)["step"])
+    except (ValueError, KeyError, TypeError):
+        return math.inf
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from megatron_ernie.parallel.sharding import Placement
 from megatron_ernie.parallel.world import World
 from megatron_ernie.parallel.zero import ALIGNMENT, round_up
 from megatron_ernie.training.footprint.parts import Setup
-from megatron_ernie.training.step.selection import freeze
+from megatron_ernie.training.selection import freeze
 
 LEAST_BYTES = 4
 """Of a parameter, over all ranks and on any layout: its master weight."""

@@ -11,8 +11,8 @@ from megatron_ernie.checkpoint.stored import StoredModel, open_model
 from megatron_ernie.errors import UserError
 from megatron_ernie.training.folder import RunFolder
 from megatron_ernie.training.recipe import Recipe
+from megatron_ernie.training.selection import first_match
 from megatron_ernie.training.settings import Config, ModelSection, Sections
-from megatron_ernie.training.step.selection import first_match
 from megatron_ernie.training.step.trainer import Trainer
 
 log = logging.getLogger(__name__)

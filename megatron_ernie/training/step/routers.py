@@ -7,7 +7,7 @@ from megatron_ernie.model.backbone import Backbone
 from megatron_ernie.model.moe import rebalance
 from megatron_ernie.model.subnet import Subnet
 from megatron_ernie.parallel.mesh import Mesh
-from megatron_ernie.training.step.selection import first_match
+from megatron_ernie.training.selection import first_match
 
 USE_DECAY = 0.99
 

@@ -17,12 +17,12 @@ from megatron_ernie.parallel.zero import MOMENTS, ZeroAdamW
 from megatron_ernie.sequence.batch import Batch
 from megatron_ernie.training.footprint.limits import build_keeper
 from megatron_ernie.training.recipe import Recipe, Stage
+from megatron_ernie.training.selection import check_patterns, first_match, freeze
 from megatron_ernie.training.settings import Config
 from megatron_ernie.training.step.balance import LossBalance
 from megatron_ernie.training.step.elastic import draw_subnet
 from megatron_ernie.training.step.passes import Loss, Passes
 from megatron_ernie.training.step.routers import Routers
-from megatron_ernie.training.step.selection import check_patterns, first_match, freeze
 
 Metrics = dict[str, float]
 
