@@ -28,7 +28,8 @@ class Router(nn.Module):
         self.number = number
         self.weight = place.whole(settings.experts, settings.hidden, dtype=torch.float32)
         self.register_buffer("bias", self.weight.new_zeros(settings.experts))
-        self.register_buffer("counts", torch.zeros_like(self.bias, dtype=torch.int64), persistent=False)
+        # Not `zeros_like`, which imports sympy on the meta device, where each launch first builds the model.
+        self.register_buffer("counts", self.bias.new_zeros(settings.experts, dtype=torch.int64), persistent=False)
 
     def forward(
         self, x: Tensor, real: Tensor, top_k: int, expert_mask: Tensor | None = None, forced_ids: Tensor | None = None

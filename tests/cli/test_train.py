@@ -104,3 +104,17 @@ def test_the_example_trains_with_no_triton_installed(tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
     assert "C++ kernels" in result.stdout
     assert len(read_metrics(tmp_path / "runs" / "tiny-text")) == 3
+
+
+def test_a_text_run_reaches_its_first_step_without_the_slow_imports_that_it_does_not_need(job):
+    script = """
+import os, sys
+from megatron_ernie.cli.main import main
+from megatron_ernie.training.progress import Display
+Display.step = lambda *_: (print(*sys.modules, flush=True), os._exit(0))
+main()
+"""
+    command = [sys.executable, "-c", script, "train", job.file]
+    imported = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+    assert "megatron_ernie.training.step.trainer" in imported
+    assert not imported & {"sympy", "torch._dynamo", "torch.distributed.checkpoint", "av", "PIL", "pyarrow", "grpc"}
