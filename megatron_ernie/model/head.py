@@ -33,7 +33,7 @@ def foreseen_log_probs(
     results = []
     for (rows, ids), grad in zip(parts, grads.split(len(parts[0][0])), strict=True):
         log_probs = score(rows.requires_grad_(), ids, group, head, keep_logits=True).log_probs
-        log_probs.backward(grad)
+        (log_probs * grad).sum().backward()  # The same bits as `backward(grad)`, for which torch imports sympy.
         results.append((log_probs.detach(), rows.grad))
     return _Foreseen.apply(hidden, head, *map(torch.cat, zip(*results, strict=True)))
 
