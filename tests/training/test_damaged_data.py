@@ -51,3 +51,12 @@ def test_past_the_share_all_ranks_save_and_stop_and_a_larger_share_goes_on(job):
     (saved,) = Path("run", "checkpoints").glob("step-*")
     assert int(saved.name[5:]) == len(read_metrics(Path("run"))) < 6
     assert len(read_metrics(job.train(*PICTURES, "data.max_damaged=0.2"))) == 6
+
+
+def test_a_fork_onto_mended_data_counts_its_damage_from_nothing(job):
+    parent = job.train(*PICTURES, "data.max_damaged=0.2", "train.stop_at=4")
+    assert read_metrics(parent)[-1]["damaged_records"] > 1
+    for file in Path("pictures", "page.png"), *Path("pictures").glob("cut.*"):
+        file.unlink()
+    fork = job.train(*PICTURES, "data.max_damaged=0", "run.dir=fork", f"run.resume_from={parent}")
+    assert [line.get("damaged_records") for line in read_metrics(fork)] == [None, None]

@@ -73,7 +73,7 @@ def starting_position(checkpoint: Path | None, source: StoredModel | None, strea
     manifest = Manifest.read(checkpoint)
     position, stage = manifest.position, recipe.stage_at(manifest.position.step + 1)
     if manifest.stream != stream:
-        return position.model_copy(update={"samples": 0, "running_losses": {}})
+        return position.model_copy(update={"samples": 0, "records": 0, "damaged": 0, "running_losses": {}})
     taken = manifest.earlier_positions + position.samples * manifest.seq_len - recipe.positions_before(stage)
     return position.model_copy(update={"samples": max(0, -(-taken // stage.seq_len))})
 
