@@ -53,7 +53,8 @@ class Network(nn.Module, Generic[S]):
 
     @classmethod
     def _format(cls) -> Format:
-        return Format(cls.kind.replace("-", " "), version=1, remedy="Restore it from a copy, or train it again.")
+        remedy = "Restore it from a copy. A run has one of its tokenizers in each checkpoint."
+        return Format(cls.kind.replace("-", " "), version=1, remedy=remedy)
 
     @classmethod
     def is_in(cls, folder: Path) -> bool:

@@ -57,7 +57,8 @@ def to_utf8(text: str, path: Path | str, first_line: int) -> bytes:
         content, flaw = b"", error.start
     if flaw >= 0:
         line = first_line + text.count("\n", 0, flaw)
-        raise DamagedRecordError(f"{path}, line {line} {_NOT_TEXT}")
+        zero = "has a zero byte, so it " if text[flaw] == "\0" else ""
+        raise DamagedRecordError(f"{path}, line {line} {zero}{_NOT_TEXT}")
     return content
 
 

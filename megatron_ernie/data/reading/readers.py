@@ -84,7 +84,8 @@ def open_parquet(path: Path) -> Iterator[Any]:
     with reading(path), path.open("rb") as raw:
         try:
             # Without a buffer size, a whole row group is read at once, and that may be the whole file.
-            with pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False) as file:
+            buffering = {"buffer_size": 2**20, "pre_buffer": False}
+            with pyarrow.parquet.ParquetFile(raw, page_checksum_verification=True, **buffering) as file:
                 yield file
         except (pyarrow.ArrowException, UnicodeDecodeError) as error:
             cause = f"is not a whole Parquet file ({error})"

@@ -9,6 +9,7 @@ import pytest
 from megatron_ernie.data.reading import lines, readers
 from megatron_ernie.data.reading.readers import read_documents, read_text_lines
 from megatron_ernie.errors import UserError, ignore
+from tests.support.damage import flip
 
 TEXTS = ["First line.\nSecond line.", "春眠不觉晓\u2028处处闻啼鸟\x85", " \t", "A rocket: 🚀\r\n"]
 LINES = [json.dumps({"id": n, "text": text}, ensure_ascii=False) for n, text in enumerate(TEXTS)]
@@ -166,3 +167,13 @@ def test_real_files_as_people_saved_them(sample_data):
         assert list(read_documents(folder / name, "text")) == expected and len(expected) == 6
     notepad = folder / "notepad_utf16.txt"
     assert list(read_documents(notepad, "text")) == [notepad.read_text("utf-16")]
+
+
+def test_a_flipped_byte_in_parquet_with_checksums_is_refused(tmp_path):
+    path = tmp_path / "a.parquet"
+    pyarrow.parquet.write_table(
+        pyarrow.table({"text": ["one two"]}), path, write_statistics=False, write_page_checksum=True
+    )
+    flip(path, path.read_bytes().index(b"two"))
+    with pytest.raises(UserError, match=r"a\.parquet.*checksum"):
+        list(read_documents(path, "text"))

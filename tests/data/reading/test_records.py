@@ -242,7 +242,7 @@ def test_a_snapshot_whose_files_are_all_links_is_read(tmp_path):
     ("name", "content", "cause"),
     [
         ("a.txt", "红色的猫".encode("gbk"), "a.txt, line 1 is not UTF-8"),
-        ("a.txt", "cat".encode("utf-16-le"), "a.txt, line 1 is not UTF-8"),
+        ("a.txt", "cat".encode("utf-16-le"), "a.txt, line 1 has a zero byte, so it is not UTF-8"),
         ("a.json", "{", "a.json is not valid JSON"),
         ("a.json", "[]", "a.json is not a JSON object"),
         ("a.json", '{"label": "cat"}', r"a.json has no key 'text' or 'caption', only \['label'\]"),
