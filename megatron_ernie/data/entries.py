@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from megatron_ernie.data.cache import Report, cache_folder
 from megatron_ernie.data.draws import DRAWS
-from megatron_ernie.data.holdings import Found, Holdings, distinct
+from megatron_ernie.data.holdings import Found, Holdings
 from megatron_ernie.data.indexing.catalog import Catalog, open_catalogs
 from megatron_ernie.data.indexing.prepared import Prepared
 from megatron_ernie.data.indexing.survey import survey_files
+from megatron_ernie.data.reading.links import distinct, identity
 from megatron_ernie.data.settings import DataSettings, Direction, SourceSettings
 from megatron_ernie.errors import UserError
 
@@ -96,8 +97,8 @@ class Entries:
         for number, entry in enumerate(settings):
             _, *kinds = self._found[entry.path]
             earlier = seen[entry.direction]
-            records, prepared = ([path for path in paths if path.resolve() not in earlier] for paths in kinds)
-            earlier.update(path.resolve() for path in (*records, *prepared))
+            records, prepared = ([path for path in paths if identity(path) not in earlier] for paths in kinds)
+            earlier.update(map(identity, (*records, *prepared)))
             held = self._hold(Found([], records, prepared))
             entries.append(Entry(number, entry.path, None, None, entry.direction, held))
         return [entry for entry in entries if any(entry.held)]
@@ -113,7 +114,7 @@ class Entries:
 def _union(entries: Sequence[Entry]) -> Holdings:
     if len(entries) == 1:
         return entries[0].held
-    files = {file.path.resolve(): file for entry in entries for file in entry.held.files}
+    files = {identity(file.path): file for entry in entries for file in entry.held.files}
     catalogs = dict.fromkeys(catalog for entry in entries for catalog in entry.held.catalogs)
     prepared = dict.fromkeys(folder for entry in entries for folder in entry.held.prepared)
     return Holdings(list(files.values()), list(catalogs), list(prepared))

@@ -9,12 +9,13 @@ from megatron_ernie.data.cache import cache_folder
 from megatron_ernie.data.damage import check_stream
 from megatron_ernie.data.draws import DRAWS
 from megatron_ernie.data.entries import Entries
-from megatron_ernie.data.holdings import Found, Progress, distinct, find, stage
+from megatron_ernie.data.holdings import Found, Progress, find, stage
 from megatron_ernie.data.indexing.catalog import Item
 from megatron_ernie.data.indexing.encoded import MediaEncoder
 from megatron_ernie.data.indexing.prepared import Prepared
 from megatron_ernie.data.indexing.sources import source_paths
 from megatron_ernie.data.indexing.text import TextIndexer
+from megatron_ernie.data.reading.links import distinct
 from megatron_ernie.data.reading.readers import read_documents
 from megatron_ernie.data.reading.tasks import holds_tasks, read_tasks
 from megatron_ernie.data.settings import MAX_DAMAGED, DataSettings, Direction, SourceSettings

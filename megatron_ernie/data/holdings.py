@@ -1,6 +1,6 @@
 """What a path in the config holds: texts, records of media, and prepared folders."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,11 +58,6 @@ def find(pattern: str, key: str, cache: Path, text_key: str) -> Found:
     for path in builtin.builtin_files(pattern, cache, text_key) if is_builtin else find_files(pattern, key):
         (found.records if format_of(path, text_key) in RECORD_FORMATS else found.texts).append(path)
     return found
-
-
-def distinct(entries: Iterable[list[Path]]) -> list[Path]:
-    """The files of all the entries. One that several of them name counts once."""
-    return list({path.resolve(): path for paths in entries for path in paths}.values())
 
 
 def stage(progress: Progress | None, name: str) -> Report:

@@ -12,11 +12,12 @@ from megatron_ernie.data.cache import cache_folder
 from megatron_ernie.data.curation.settings import PrepareConfig
 from megatron_ernie.data.curation.spans import Span, cut, group_by_size
 from megatron_ernie.data.draws import digest
-from megatron_ernie.data.holdings import Found, distinct, find
+from megatron_ernie.data.holdings import Found, find
 from megatron_ernie.data.indexing.sources import source_paths
 from megatron_ernie.data.reading.decoding import reading
 from megatron_ernie.data.reading.files import find_files
 from megatron_ernie.data.reading.formats import RECORD_FORMATS, Format, format_of
+from megatron_ernie.data.reading.links import distinct, identity
 from megatron_ernie.data.reading.records import files_behind
 from megatron_ernie.data.settings import SourceSettings
 from megatron_ernie.errors import UserError
@@ -46,8 +47,8 @@ class Inputs:
         data = config.data
         found = [_find(entry.path, config) for entry in data.train]
         # Each file goes by one name, however many entries lead to it.
-        names = {path.resolve(): path for each in reversed(found) for path in (*each.texts, *each.records)}
-        found = [Found(*([names[path.resolve()] for path in paths] for paths in each)) for each in found]
+        names = {identity(path): path for each in reversed(found) for path in (*each.texts, *each.records)}
+        found = [Found(*([names[identity(path)] for path in paths] for paths in each)) for each in found]
         self.files = {
             path: _describe(path, config.data.text_key) for each in found for path in (*each.texts, *each.records)
         }

@@ -4,7 +4,7 @@
     tokenizers/     a copy of those tokenizers
     shards/NAME/    a folder of arrays: the text in each dropout variant, the media index, and the encoded media
 
-`preparing.py` writes one. The manifest holds no paths and links are refused, so nothing in it leads outside it.
+`preparing.py` writes one. The manifest holds no paths, and links may only lead into its store (see `links.py`).
 """
 
 import os
@@ -21,6 +21,7 @@ from megatron_ernie.data.indexing.shard import Shard
 from megatron_ernie.data.reading.decoding import reading
 from megatron_ernie.data.reading.files import find_matches
 from megatron_ernie.data.reading.formats import MANIFEST, PREPARATION, SOURCES
+from megatron_ernie.data.reading.links import stores_of
 from megatron_ernie.errors import UserError
 from megatron_ernie.formats import Format
 from megatron_ernie.sequence.shapes import MEDIA_KINDS, MODALITIES, Modality
@@ -161,7 +162,7 @@ class Prepared:
 
 
 def refuse_link(path: Path | os.DirEntry[str]) -> None:
-    if path.is_symlink():
+    if path.is_symlink() and not os.path.realpath(path).startswith(stores_of(Path(path).parent)):
         raise UserError(f"{os.fspath(path)} is a link, which a prepared folder may not hold. Copy it with `cp -L`.")
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from megatron_ernie.data.reading.decoding import reading
 from megatron_ernie.data.reading.folders import group_media
 from megatron_ernie.data.reading.formats import MANIFEST, SOURCES, Format, format_of
+from megatron_ernie.data.reading.links import distinct
 from megatron_ernie.data.reading.tar import UNPACK
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import user_path
@@ -60,7 +61,7 @@ def list_files(pattern: str, key: str) -> list[Path]:
             raise UserError(f"{key}: {pattern} does not exist, and matches no file (seen from {Path.cwd()}).")
         rest, media = group_media((file for match in matches for file in _files_under(match)), path.name, key)
         formats = {file: format_of(file) for file in (_name_of_pair(file) for file in rest)}
-        files = list({file.resolve(): file for file, format in formats.items() if format}.values())
+        files = distinct([[file for file, format in formats.items() if format]])
         others = [file for file, format in formats.items() if not format]
         if marks := [file for file in others if file.name in (MANIFEST, SOURCES)]:
             folder = min(marks, key=lambda mark: len(mark.parts)).parent

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from megatron_ernie.data.reading.captions import caption_in, speaker_in
 from megatron_ernie.data.reading.lines import Fields, string_in
+from megatron_ernie.data.reading.links import stores_of
 from megatron_ernie.errors import DamagedRecordError, UserError
 from megatron_ernie.media.file import MediaFile, modality_of
 
@@ -69,11 +70,11 @@ def parts_in(content: str | list[Any], where: str, name: Callable[[str, str], An
 
 
 def locator(listing: Path) -> Callable[[Named, str], MediaFile]:
-    """Finds a file that `listing` names somewhere. In Hugging Face's cache, both are links into one other folder."""
+    """Finds a file that `listing` names somewhere. Where it is a link itself, they may lead to the same folder."""
     folder = listing.parent
     linked = [Path(each) for each in os.environ.get(LINKED_FOLDERS, "").split(os.pathsep) if each]
     allowed = [folder, listing.resolve().parent, *linked]
-    homes = tuple(os.path.realpath(each).rstrip("/") + "/" for each in allowed)
+    homes = tuple(os.path.realpath(each).rstrip("/") + "/" for each in allowed) + stores_of(folder)
     real_folder = lru_cache(maxsize=1024)(lambda inner: os.path.realpath(folder / inner))
 
     def locate(named: Named, where: str) -> MediaFile:
