@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import time
+import warnings
 from importlib.metadata import version
 from typing import Annotated
 
@@ -67,6 +68,7 @@ def main() -> None:
     leads_node = os.environ.get("LOCAL_RANK", "0") == "0"
     logging.basicConfig(format="warning: %(message)s", level=logging.WARNING if leads_node else logging.ERROR)
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Its warning of a lost node is a page of C++ frames.
+    warnings.filterwarnings("ignore", "Image size .* exceeds limit")  # Pillow's comes before our own refusal.
     try:
         app(prog_name="ernie")
     except UserError as error:
