@@ -61,10 +61,6 @@ def read_manifest(entry: Path) -> Manifest:
     return record.content | {"bytes": {name: each.size for name, each in record.sums.items()}}
 
 
-def is_whole(entry: Path) -> bool:
-    return bool(read_manifest(entry))
-
-
 def provide(jobs: Sequence[Job], report: Report = lambda _: None) -> list[Folder]:
     """The entries of the jobs. Those that the cache lacks are built."""
     manifests = {job.entry: read_manifest(job.entry) for job in jobs}
@@ -88,7 +84,7 @@ def provide(jobs: Sequence[Job], report: Report = lambda _: None) -> list[Folder
 
 
 def _build(job: Job, advance: Advance) -> Manifest:
-    if is_whole(job.entry):
+    if read_manifest(job.entry):
         advance(job.size)
     else:
         with publishing(job.entry) as draft:

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from megatron_ernie.data.arrays import BLOCK, append
-from megatron_ernie.data.cache import Manifest, is_whole, read_manifest, seal
+from megatron_ernie.data.cache import Manifest, read_manifest, seal
 from megatron_ernie.data.draws import digest, text_draw
 from megatron_ernie.data.indexing.catalog import Described, Item, RecordTally, describe
-from megatron_ernie.data.indexing.encoded import Encoders, MediaEncoder
+from megatron_ernie.data.indexing.encoded import MediaEncoder
 from megatron_ernie.data.indexing.media import ENCODED, TEXT, Tabulator, encoded_form, tokenizer_kind
 from megatron_ernie.data.indexing.prepared import PREPARED, SHARDS, TEXT_DRAWS, TOKENIZERS, Contents
 from megatron_ernie.data.indexing.shard import token_type
@@ -43,7 +43,6 @@ def write_shard(
     documents: Iterable[str | Record],
     tokenizers: "Tokenizers",
     settings: DataSettings,
-    encoders: Encoders | None = None,
 ) -> None:
     """The shard appears whole or not at all. `name` has letters, digits, - and _, and one process writes it at a time.
 
@@ -66,18 +65,13 @@ def write_shard(
         entry |= writer.finish() | {"modalities": modalities, "media": None}
         entry["tokenizers"] = _fingerprints(tokenizers, modalities, summary["has_chats"])
         if records:
-            encoder = MediaEncoder(tokenizers, encoders, settings.mirror_images)
+            encoder = MediaEncoder(tokenizers, mirror=settings.mirror_images)
             table = _write_media(draft, records, encoder, settings.media_variants)
             key = digest(summary["key"], entry["tokenizers"], settings.media_variants)
             entry["media"] = table | {"key": key, "content": summary["content"]}
             if "image" in modalities and settings.media_variants > 1:
                 entry["mirror_images"] = settings.mirror_images
         seal(draft, entry)
-
-
-def has_shard(folder: Path, name: str) -> bool:
-    """Whether it was written, and all of it is still there."""
-    return is_whole(folder / SHARDS / name)
 
 
 def estimate_bytes(documents: Iterable[str | Record], tokenizers: "Tokenizers", settings: DataSettings) -> int:

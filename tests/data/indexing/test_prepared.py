@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from megatron_ernie.data.arrays import CHECKSUMS, write_checksums
+from megatron_ernie.data.cache import read_manifest
 from megatron_ernie.data.held_out import HeldOut
 from megatron_ernie.data.indexing.prepared import PREPARED, Prepared
-from megatron_ernie.data.indexing.preparing import estimate_bytes, has_shard, write_manifest, write_shard
+from megatron_ernie.data.indexing.preparing import estimate_bytes, write_manifest, write_shard
 from megatron_ernie.data.indexing.shard import ShardWriter
 from megatron_ernie.data.indexing.sources import write_sources
 from megatron_ernie.data.reading.files import find_files
@@ -151,7 +152,7 @@ def test_an_interrupted_shard_leaves_nothing_and_an_unfinished_folder_is_refused
     with pytest.raises(KeyboardInterrupt):
         write_shard(tmp_path, "b", failing(), fakes(), SETTINGS)
     assert [path.name for path in (tmp_path / "shards").iterdir()] == ["a"]
-    assert has_shard(tmp_path, "a") and not has_shard(tmp_path, "b")
+    assert read_manifest(tmp_path / "shards/a") and not read_manifest(tmp_path / "shards/b")
     with pytest.raises(UserError, match="only partly prepared"):
         corpus(tmp_path)
     with pytest.raises(UserError, match="b is incomplete"):
