@@ -12,6 +12,11 @@ from megatron_ernie.files import user_path
 UserPath = Annotated[Path, AfterValidator(user_path)]
 
 
+def as_list(value: Any) -> Any:
+    """For a key that holds a list, and may also be given one entry or null."""
+    return () if value is None else value if isinstance(value, list | tuple) else (value,)
+
+
 class Settings(BaseModel):
     """A frozen section of the config that refuses unknown keys. A field's docstring is its documentation."""
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from megatron_ernie.settings import Settings
+from megatron_ernie.settings import Settings, as_list
 
 Direction = Literal["both", "read", "generate"]
 Chance = Annotated[float, Field(ge=0, le=1)]
@@ -62,12 +62,7 @@ class DataSettings(Settings):
     cache_dir: Path | None = None
     """Where indexes are kept. The default is megatron-ernie/data under $XDG_CACHE_HOME or ~/.cache."""
 
-    @field_validator("train", "valid", mode="before")
-    @classmethod
-    def _as_list(cls, value: Any) -> Any:
-        if value is None:
-            return ()
-        return value if isinstance(value, list | tuple) else (value,)
+    _as_lists = field_validator("train", "valid", mode="before")(as_list)
 
     @field_validator("valid_fraction")
     @classmethod

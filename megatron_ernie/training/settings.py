@@ -19,7 +19,7 @@ from megatron_ernie.model.refiner_settings import RefinerSettings
 from megatron_ernie.model.settings import ModelSettings
 from megatron_ernie.parallel.settings import TIMEOUT_MINUTES, ParallelSettings
 from megatron_ernie.sequence.shapes import AudioShape, VisionShape
-from megatron_ernie.settings import Settings, UserPath
+from megatron_ernie.settings import Settings, UserPath, as_list
 from megatron_ernie.tokenizers.service.settings import ServeSettings, ServicesSettings
 from megatron_ernie.tokenizers.settings import TokenizerSettings
 
@@ -94,16 +94,12 @@ class TrainSettings(Settings):
     valid_sequences: PositiveInt | None = 256
     """The most sequences to validate on. Null takes all."""
 
-    @field_validator("freeze", mode="before")
-    @classmethod
-    def _as_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value or ()
+    _as_lists = field_validator("freeze", mode="before")(as_list)
 
     @field_validator("skip_steps", mode="before")
     @classmethod
     def _as_ranges(cls, value: Any) -> Any:
-        entries = value if isinstance(value, list | tuple) else [] if value is None else [value]
-        return [entry if isinstance(entry, list | tuple) else (entry, entry) for entry in entries]
+        return [entry if isinstance(entry, list | tuple) else (entry, entry) for entry in as_list(value)]
 
     def skips(self, step: int) -> bool:
         return any(first <= step <= last for first, last in self.skip_steps)

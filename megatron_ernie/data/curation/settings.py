@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.files import user_path
-from megatron_ernie.settings import Settings, UserPath
+from megatron_ernie.settings import Settings, UserPath, as_list
 from megatron_ernie.tokenizers.settings import TokenizerSettings
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -66,10 +66,7 @@ class DecontaminationSettings(Settings):
     shortest: RunLength = 30
     """A question or text that is shorter than `overlap` is looked for whole, if it has this many letters."""
 
-    @field_validator("benchmarks", mode="before")
-    @classmethod
-    def _as_list(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str) else value or ()
+    _as_lists = field_validator("benchmarks", mode="before")(as_list)
 
 
 class DuplicateSettings(Step):

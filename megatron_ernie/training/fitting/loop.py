@@ -18,7 +18,8 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic
 
 import torch
 from torch import Tensor, nn
@@ -26,14 +27,14 @@ from torch import Tensor, nn
 from megatron_ernie.data.draws import draw
 from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.world import World
-from megatron_ernie.stopping import catch_stop_signals
+from megatron_ernie.stopping import StopRequest, catch_stop_signals
 from megatron_ernie.tokenizers.fit_settings import MAY_CHANGE, FitSettings
 from megatron_ernie.training.fitting.checkpoints import FitCheckpoints
 from megatron_ernie.training.fitting.job import Job, Step
 from megatron_ernie.training.fitting.learner import Learner
 from megatron_ernie.training.fitting.pool import Data, Pool
 from megatron_ernie.training.folder import hold
-from megatron_ernie.training.records import json_lines
+from megatron_ernie.training.records import Record, json_lines
 from megatron_ernie.training.schedule import rate_factor
 from megatron_ernie.training.settings import ScheduleSettings
 from megatron_ernie.training.skips import Skips
@@ -67,47 +68,71 @@ def fit(
     pool is empty. `facts` are hashes, by names such as "teacher weights", of what else must not change on resuming.
     `prepare` does what only the steps need. If any are left, it is called first, with the number of those saved.
     """
-    world, folder = job.world, job.folder / phase
     # By the name of the loss that each descends.
     learners = {"loss": Learner(network.to(job.device), settings.lr, job.ranks)}
     if discriminator is not None:
         learners["discriminator"] = Learner(discriminator.to(job.device), discriminator_lr or settings.lr, job.ranks)
-    checkpoints = FitCheckpoints(folder, learners, _facts(job, settings, train, facts or {}), job.advice)
-    with _explained(job), ExitStack() as resources:
-        with world.together():
-            if world.leads:
-                resources.enter_context(hold(folder))
-        done = checkpoints.resume(world)
-        with world.together():
-            records = [resources.enter_context(json_lines(folder / "metrics.jsonl", done))] if world.leads else []
-            if prepare and done < settings.steps:
-                prepare(done)
-        if done:
-            job.display.say(f"{phase}: {done:,} of {settings.steps:,} steps are saved in {folder}")
-        size, numbers = settings.global_batch, range(done + 1, settings.steps + 1)
-        batches = [(number, range((number - 1) * size, number * size)) for number in numbers]
-        stop = resources.enter_context(catch_stop_signals(job.limits.stop_after_minutes if numbers else None))
-        skips, began = Skips(job.limits.max_skipped, f"Delete {job.folder}, and try a lower lr."), time.perf_counter()
-        for step in resources.enter_context(closing(_steps(job, draw(job.seed, phase), train, batches))):
-            metrics = _descend(step, losses, learners, settings, skips)
-            metrics["items_per_s"] = size / (time.perf_counter() - began)
-            done, last = step.number, step.number == settings.steps
-            if validation and (last or step.number % settings.valid_every == 0):
-                network.eval()
-                metrics |= {f"valid/{name}": value for name, value in _evaluate(job, settings, *validation).items()}
-            stopping = world.any(stop.reason)
-            with world.together():
-                for record in records:
-                    record(metrics)
-                if world.leads and (last or stopping or done % settings.checkpoint_every == 0):
-                    checkpoints.save(done)
-            job.display.fitting(phase, metrics, settings.steps)
-            if stopping:
-                break
-            began = time.perf_counter()
-    if world.any(stop.reason):
-        raise stop.after(f"step {done} of {folder}")
+    checkpoints = FitCheckpoints(job.folder / phase, learners, _facts(job, settings, train, facts or {}), job.advice)
+    with _explained(job):
+        _Phase(job, phase, settings, learners, checkpoints, train, losses, validation).run(prepare)
     network.eval().zero_grad()
+
+
+@dataclass(frozen=True)
+class _Phase(Generic[Data]):
+    job: Job
+    name: str
+    settings: FitSettings
+    learners: dict[str, Learner]
+    checkpoints: FitCheckpoints
+    train: Pool[Data]
+    losses: Measure[Data]
+    validation: tuple[Pool[Any], Measure[Any]] | None
+
+    def run(self, prepare: Callable[[int], None] | None) -> None:
+        job, world, folder, steps = self.job, self.job.world, self.checkpoints.folder, self.settings.steps
+        with ExitStack() as resources:
+            with world.together():
+                if world.leads:
+                    resources.enter_context(hold(folder))
+            done = self.checkpoints.resume(world)
+            with world.together():
+                records = [resources.enter_context(json_lines(folder / "metrics.jsonl", done))] if world.leads else []
+                if prepare and done < steps:
+                    prepare(done)
+            if done:
+                job.display.say(f"{self.name}: {done:,} of {steps:,} steps are saved in {folder}")
+            with catch_stop_signals(job.limits.stop_after_minutes if done < steps else None) as stop:
+                done = self._take_steps(done, records, stop)
+        if world.any(stop.reason):
+            raise stop.after(f"step {done} of {folder}")
+
+    def _take_steps(self, done: int, records: list[Record], stop: StopRequest) -> int:
+        """Those after `done`, until the last or a request to stop. Returns the step that is then saved."""
+        job, settings, size = self.job, self.settings, self.settings.global_batch
+        batches = [(each + 1, range(each * size, (each + 1) * size)) for each in range(done, settings.steps)]
+        skips, began = Skips(job.limits.max_skipped, f"Delete {job.folder}, and try a lower lr."), time.perf_counter()
+        with closing(_steps(job, draw(job.seed, self.name), self.train, batches)) as steps:
+            for step in steps:
+                metrics = _descend(step, self.losses, self.learners, settings, skips)
+                metrics |= {"items_per_s": size / (time.perf_counter() - began)} | self._validate(step.number)
+                done, ending = step.number, job.world.any(stop.reason) or step.number == settings.steps
+                with job.world.together():
+                    for record in records:
+                        record(metrics)
+                    if job.world.leads and (ending or done % settings.checkpoint_every == 0):
+                        self.checkpoints.save(done)
+                job.display.fitting(self.name, metrics, settings.steps)
+                if ending:
+                    break
+                began = time.perf_counter()
+        return done
+
+    def _validate(self, step: int) -> Metrics:
+        if self.validation is None or (step % self.settings.valid_every and step < self.settings.steps):
+            return {}
+        self.learners["loss"].network.eval()
+        return {f"valid/{name}": mean for name, mean in _evaluate(self.job, self.settings, *self.validation).items()}
 
 
 @torch.no_grad()
