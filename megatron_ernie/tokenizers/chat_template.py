@@ -25,6 +25,7 @@ such as `tool_calls`. So whatever stores, compares or counts the texts of a chat
 TODAY = datetime(2025, 1, 1)
 """For templates that write the date. The true one would change the data of a run that resumes."""
 
+_FEW_REPLIES = 12
 _PRIVATE_USE = range(0x10FFFD, 0xF0000, -1)
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 
@@ -83,8 +84,7 @@ class ChatTemplate:
         messages, tools = _messages((role, "".join(written(part, role) for part in parts)) for role, parts in turns)
         render = partial(self._render, tools=tools)
         text = render(messages, asks)
-        replies = [] if asks else [number for number, each in enumerate(messages) if each["role"] == ASSISTANT]
-        spans = [_span(render, messages, number, text, probe) for number in replies]
+        spans = [] if asks else _spans(render, messages, text, probe)
         if tools and self._render(messages, asks, tools=None) == text:
             raise _refusal(messages, "it leaves out the tools")
         if "tool_calls" not in self._source and any("tool_calls" in each for each in messages):
@@ -168,6 +168,24 @@ def _messages(turns: Iterable[tuple[str, str]]) -> tuple[Messages, Any]:
             messages.append({"role": role, "content": content} | fields)
             fields = {}
     return messages, tools
+
+
+def _spans(render: Callable[..., str], messages: Messages, text: str, probe: str) -> list[tuple[int, int]]:
+    """The `_span` of each reply. That renders all turns, so a long conversation is halved if its halves read the same.
+
+    They share two replies, because templates write the first and the last in ways of their own.
+    """
+    replies = [number for number, each in enumerate(messages) if each["role"] == ASSISTANT]
+    if len(replies) > _FEW_REPLIES:
+        middle = len(replies) // 2
+        early, late = messages[: replies[middle + 1]], messages[: replies[0]] + messages[replies[middle - 1] :]
+        head, tail = render(early, asks=False), render(late, asks=False)
+        *before, (cut, _) = _spans(render, early, head, probe)
+        (_, resumed), *after = _spans(render, late, tail, probe)
+        if text.startswith(head[:cut]) and text.endswith(tail[resumed:]):
+            shift = len(text) - len(tail)
+            return before + [(begin + shift, end + shift) for begin, end in after]
+    return [_span(render, messages, number, text, probe) for number in replies]
 
 
 def _span(render: Callable[..., str], messages: Messages, number: int, text: str, probe: str) -> tuple[int, int]:

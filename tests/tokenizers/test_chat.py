@@ -11,6 +11,7 @@ from megatron_ernie.data.reading.tasks import Task
 from megatron_ernie.errors import UserError
 from megatron_ernie.sequence.layout import lay_out
 from megatron_ernie.tokenizers.chat import Turn, encode_chat, encode_question
+from megatron_ernie.tokenizers.chat_template import ChatTemplate
 from megatron_ernie.tokenizers.text import load_text_tokenizer
 
 CHAT = [
@@ -91,6 +92,30 @@ def assert_as_in_transformers(ours, peer, chat):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_ids_are_transformers_and_only_replies_and_their_ends_have_a_loss(tmp_path, name, metaspace):
     assert_as_in_transformers(*both(tmp_path, TEMPLATES[name], metaspace), CHAT)
+
+
+LONG_CHAT = [CHAT[0], *((role, f"{content}{n}") for n in range(14) for role, content in CHAT[1:])]
+NUMBERED = EACH.replace("TURN", "{{ loop.index }} {{ m.role }}\n{{ m.content }}</s>").replace("ASK", "assistant\n")
+
+
+@pytest.mark.parametrize("template", [*TEMPLATES.values(), NUMBERED], ids=[*TEMPLATES, "numbered turns"])
+def test_a_long_conversation_has_the_same_ids_and_losses(tmp_path, template):
+    assert_as_in_transformers(*both(tmp_path, template), LONG_CHAT)
+
+
+def test_rendering_grows_with_a_conversation_and_not_with_its_square(tmp_path, monkeypatch):
+    ours, _ = both(tmp_path, TEMPLATES["closed by the end token"])
+    render, rendered = ChatTemplate._render, []
+
+    def counting(self, messages, asks, tools):
+        rendered[-1] += len(messages)
+        return render(self, messages, asks, tools)
+
+    monkeypatch.setattr(ChatTemplate, "_render", counting)
+    for replies in (20, 200):
+        rendered.append(0)
+        encode_chat(ours, turns(CHAT[1:3] * replies))
+    assert rendered[1] < 15 * rendered[0]
 
 
 WITH_TOOLS = "{{ bos_token }}{{ tools | tojson if tools }}" + TEMPLATES["closed by the end token"].replace(
