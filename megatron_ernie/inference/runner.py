@@ -19,8 +19,8 @@ from megatron_ernie.model.backbone import Backbone
 from megatron_ernie.parallel.mesh import Mesh
 from megatron_ernie.sequence.batch import to_device
 
-FEWEST_PAGES = 32
-"""The narrowest page table that gets a graph of its own."""
+FEWEST_PAGES = {"cuda": 32, "cpu": 2048}
+"""The narrowest page table with a graph of its own. On a CPU, width is free, and each graph holds all its tensors."""
 FEW_ROWS = 16
 """Up to here, a linear layer takes hardly longer than reading its weight. So padding costs little on a CPU too."""
 
@@ -64,7 +64,7 @@ class Runner:
         has_media = any(span.start < span.lane.media_end for span in spans)
         self.replayed = count <= self.most_replayed and not has_media and all(span.decodes for span in spans)
         if self.replayed:
-            pages = max([FEWEST_PAGES, *(count_pages(span.end) for span in spans)])
+            pages = max([FEWEST_PAGES[self.device.type], *(count_pages(span.end) for span in spans)])
             return self.steps(*Plan.of(spans, self._even(bucket(count)), bucket(pages)))
         plan = Plan.of(spans, self._even(count))
         media = StepMedia.of(spans, plan, speaking, self.device) if has_media else None
@@ -74,7 +74,7 @@ class Runner:
         """The first MTP depth's state, from the latest step's result and the token that follows each of its rows."""
         tokens = torch.from_numpy(np.array(following, np.int64))
         if self.replayed:
-            return self.drafts(hidden, tokens, *rows.plan)
+            return self.drafts(hidden, tokens, rows.rotary, *rows.plan)
         return self.backbone.look_ahead(0, hidden, tokens.to(self.device), rows)
 
     def states(self, hidden: Tensor, numbers: np.ndarray | list[int]) -> Tensor:
@@ -117,5 +117,9 @@ def _forward(
     return rows, backbone(rows)
 
 
-def _look_ahead_of_plan(backbone: Backbone, cache: Cache, hidden: Tensor, tokens: Tensor, *plan: Tensor) -> Tensor:
-    return backbone.look_ahead(0, hidden, tokens, CachedRows(Plan(*plan), cache, backbone))
+def _look_ahead_of_plan(
+    backbone: Backbone, cache: Cache, hidden: Tensor, tokens: Tensor, rotary: Tensor, *plan: Tensor
+) -> Tensor:
+    rows = CachedRows(Plan(*plan), cache, backbone)
+    rows.rotary = rotary  # Making it again takes as long as a small block.
+    return backbone.look_ahead(0, hidden, tokens, rows)

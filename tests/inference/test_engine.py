@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megatron_ernie.errors import UserError
 from megatron_ernie.inference import engine
 from megatron_ernie.inference.request import Request
+from megatron_ernie.inference.runner import FEWEST_PAGES
 from megatron_ernie.model.rows import Rows
 from megatron_ernie.sequence.layout import batch_from_tokens
 from tests.support.inference import assert_same, mixed_requests
@@ -161,7 +162,7 @@ def test_steps_padded_for_graphs_give_the_same_and_need_nothing_from_the_host(lo
     for name in ("steps", "drafts", "heads"):
         setattr(runner, name, partial(replay, getattr(runner, name).function))
     assert_same(model.generate_all(requests), load(graphs=False).generate_all(requests))
-    assert {(4, 32), (8, 32)} <= shapes <= {(rows, 32) for rows in (1, 2, 4, 8, 16)}
+    assert {(4, 2048), (8, 2048)} <= shapes <= {(rows, 2048) for rows in (1, 2, 4, 8, 16)}
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -172,6 +173,13 @@ def test_graphs_give_what_eager_steps_give(load, device, speculate):
     assert_same(graphed.generate_all(requests), eager.generate_all(requests))
     assert len(graphed.engine.runner.steps.captured) > 1
     assert not eager.engine.runner.steps.captured
+
+
+def test_graphs_follow_a_page_table_that_grows(load, monkeypatch):
+    monkeypatch.setitem(FEWEST_PAGES, "cpu", 1)
+    model, requests = load(max_batch=2), [Request([5] * n, max_tokens=50, seed=n, speculate=n > 1) for n in (1, 2, 3)]
+    assert_same(model.generate_all(requests), load(graphs=False).generate_all(requests))
+    assert {pages for _, (_, pages), _ in model.engine.runner.steps.captured} == {1, 2, 4}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp8"])
