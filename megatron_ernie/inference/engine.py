@@ -18,7 +18,7 @@ from megatron_ernie.inference.picture import PictureStream
 from megatron_ernie.inference.prompt import Reader
 from megatron_ernie.inference.request import Generation, Limits, Request
 from megatron_ernie.inference.rows import CachedRows
-from megatron_ernie.inference.runner import Runner, can_replay
+from megatron_ernie.inference.runner import Runner, can_replay, own_precision
 from megatron_ernie.inference.sampling import Draw, sample
 from megatron_ernie.inference.scheduler import Scheduler
 from megatron_ernie.inference.speech import SpeechStream
@@ -92,7 +92,7 @@ class Engine:
 
     def step(self) -> dict[int, Generation]:
         """Run the model once. Returns the requests that ended."""
-        with torch.inference_mode():
+        with torch.inference_mode(), own_precision(self.mesh.device):
             self._run(self.scheduler.next_step())
         ended = {stream.number: stream.result() for stream in self.scheduler.running if stream.finish_reason}
         self.scheduler.retire(set(ended))

@@ -19,7 +19,7 @@ from megatron_ernie.inference.engine import Engine
 from megatron_ernie.inference.memory import check_fits
 from megatron_ernie.inference.prompt import Reader
 from megatron_ernie.inference.request import Generation, Limits, Request
-from megatron_ernie.inference.runner import whole_logits
+from megatron_ernie.inference.runner import own_precision, whole_logits
 from megatron_ernie.model.backbone import Backbone
 from megatron_ernie.model.layout import layout_problem
 from megatron_ernie.model.rows import Rows
@@ -71,8 +71,7 @@ class Model:
             raise UserError(f"token_ids must be integers [batch, length], in rows of one length ({error}).") from error
         if ids.ndim != 2 or not ids.numel() or ids.is_floating_point():
             raise UserError(f"token_ids must be integers [batch, length], not {ids.dtype} {list(ids.shape)}.")
-        hidden = self._hidden(batch_from_tokens(F.pad(ids, (0, 1))))
-        return whole_logits(self.backbone, hidden).unflatten(0, ids.shape)
+        return self._logits(self._hidden(batch_from_tokens(F.pad(ids, (0, 1))))).unflatten(0, ids.shape)
 
     @torch.no_grad()
     def score(self, batch: Batch) -> Scores:
@@ -82,7 +81,7 @@ class Model:
         parts = []
         rows = max(1, SCORED_LOGITS[self.device.type] // self.stored.vocab_size)
         for states, wanted in zip(hidden.split(rows), targets.split(rows), strict=True):
-            logits = whole_logits(self.backbone, states)
+            logits = self._logits(states)
             greedy = logits[:, : self.tokenizer.vocab_size].max(1).indices
             parts.append((logits.log_softmax(1).gather(1, wanted[:, None]), greedy == wanted))
         return Scores(*(torch.cat(part).view(batch.tokens.shape) for part in zip(*parts, strict=True)))
@@ -134,8 +133,13 @@ class Model:
         ids = torch.stack([batch.tokens, batch.targets[..., 0]])
         if ids.min() < 0 or ids.max() >= self.stored.vocab_size:
             raise UserError(f"a token id is outside 0 to {self.stored.vocab_size - 1}. Use model.tokenizer.")
-        own = self.backbone(Rows(batch.to(self.device), self.settings, self.mesh))
+        with own_precision(self.device):
+            own = self.backbone(Rows(batch.to(self.device), self.settings, self.mesh))
         return self.mesh.tp.all_gather(own)()[: batch.tokens.numel()]
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        with own_precision(self.device):
+            return whole_logits(self.backbone, hidden)
 
 
 def load(

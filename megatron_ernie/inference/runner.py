@@ -25,6 +25,11 @@ FEW_ROWS = 16
 """Up to here, a linear layer takes hardly longer than reading its weight. So padding costs little on a CPU too."""
 
 
+def own_precision(device: torch.device) -> torch.autocast:
+    """A caller's autocast would change the routing, and a graph would keep it."""
+    return torch.autocast(device.type, enabled=False)
+
+
 def whole_logits(backbone: Backbone, hidden: Tensor) -> Tensor:
     """The fp32 logits [rows, vocabulary] of `hidden` [rows, hidden]. Both are the same on each TP rank."""
     tp, head = backbone.tp, backbone.output_head

@@ -45,6 +45,15 @@ def test_packed_documents_are_scored_as_their_logits_say(model, monkeypatch):
     assert 9 <= scores.is_greedy[batch.real].sum() < len(targets)
 
 
+def test_a_callers_autocast_changes_nothing(load):
+    def results(model):
+        return model.generate("The", max_tokens=5).log_probs, model.logits([[1, 2, 3]]).tolist()
+
+    expected = results(load())
+    with torch.autocast("cpu", torch.bfloat16):
+        assert results(load()) == expected
+
+
 def test_the_seed_decides_the_text(model):
     first, again, other = (model.generate("", max_tokens=20, seed=seed).text for seed in (1, 1, 2))
     assert first == again != other
