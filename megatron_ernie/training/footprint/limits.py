@@ -72,8 +72,8 @@ def remedy(config: Config, held: Held, vocab_size: int) -> str:
         return f"the batch is too large. Lower train.global_batch{budget}, or use more ranks."
     unused = ["memory.offload=true"] * (not memory.offload) + ["memory.recompute=full"] * (memory.recompute != "full")
     return (
-        f"the activations are too large. Lower train.micro_batch, train.seq_len or memory.expert_rows{budget}"
-        f"{''.join(f', set {each}' for each in unused)}, or split them with parallel.cp or parallel.tp."
+        "the activations are too large. Lower train.micro_batch, train.seq_len, memory.expert_rows or memory.loss_rows"
+        f"{budget}{''.join(f', set {each}' for each in unused)}, or split them with parallel.cp or parallel.tp."
     )
 
 
