@@ -12,7 +12,7 @@ import numpy as np
 from megatron_ernie.data.reading.decoding import reading
 from megatron_ernie.data.reading.folders import group_media
 from megatron_ernie.data.reading.formats import MANIFEST, SOURCES, Format, format_of
-from megatron_ernie.data.reading.links import distinct
+from megatron_ernie.data.reading.links import Bounds, distinct
 from megatron_ernie.data.reading.tar import UNPACK
 from megatron_ernie.errors import UserError
 from megatron_ernie.files import user_path
@@ -59,9 +59,16 @@ def list_files(pattern: str, key: str) -> list[Path]:
         matches = _matches(path)
         if not matches:
             raise UserError(f"{key}: {pattern} does not exist, and matches no file (seen from {Path.cwd()}).")
-        rest, media = group_media((file for match in matches for file in _files_under(match)), path.name, key)
+        bounds = Bounds(_named_folder(path))
+        for folder in dict.fromkeys(match.parent for match in matches if match != path):
+            bounds.check_folder(folder)
+        rest, media = group_media((file for match in matches for file in _files_under(match, bounds)), path.name, key)
         formats = {file: format_of(file) for file in (_name_of_pair(file) for file in rest)}
         files = distinct([[file for file, format in formats.items() if format]])
+        for file in files:
+            bounds.check_file(file)
+            if formats[file] is Format.MEGATRON:
+                bounds.check_file(with_ending(file.with_suffix(""), ".bin") or file)
         others = [file for file, format in formats.items() if not format]
         if marks := [file for file in others if file.name in (MANIFEST, SOURCES)]:
             folder = min(marks, key=lambda mark: len(mark.parts)).parent
@@ -90,21 +97,26 @@ def _matches(path: Path) -> list[Path]:
         return [path]
     if half := with_ending(path, ".idx") or with_ending(path, ".bin"):
         return [half]
-    # Folders that exist are taken literally, so that brackets in their names are not read as a pattern.
-    root = next((parent for parent in path.parents if parent.is_dir()), Path())
+    root = _named_folder(path)
     names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207 (skips hidden files)
     return [root / name for name in sorted(names)]
 
 
-def _files_under(path: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[Path, str]]:
+def _named_folder(path: Path) -> Path:
+    """As much of `path` as is a folder. It is taken literally, so brackets in it are not read as a pattern."""
+    return next((folder for folder in (path, *path.parents) if folder.is_dir()), Path())
+
+
+def _files_under(path: Path, bounds: Bounds, above: tuple[Path, ...] = ()) -> Iterator[tuple[Path, str]]:
     """The folder and name of `path`, or of a folder's visible files at any depth. `above` stops links that lead up."""
     if not path.is_dir():
         yield path.parent, path.name
     elif (folder := path.resolve()) not in above:
+        bounds.check_folder(path)
         with os.scandir(path) as entries:
             children = sorted((entry.name, entry.is_dir()) for entry in entries if not entry.name.startswith("."))
         for name, is_folder in children:
-            yield from _files_under(path / name, (*above, folder)) if is_folder else [(path, name)]
+            yield from _files_under(path / name, bounds, (*above, folder)) if is_folder else [(path, name)]
 
 
 def _name_of_pair(path: Path) -> Path:

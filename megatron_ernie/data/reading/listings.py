@@ -11,12 +11,9 @@ from typing import Any, NamedTuple
 
 from megatron_ernie.data.reading.captions import caption_in, speaker_in
 from megatron_ernie.data.reading.lines import Fields, string_in
-from megatron_ernie.data.reading.links import stores_of
+from megatron_ernie.data.reading.links import Bounds
 from megatron_ernie.errors import DamagedRecordError, UserError
 from megatron_ernie.media.file import MediaFile, modality_of
-
-LINKED_FOLDERS = "ERNIE_LINKED_FOLDERS"
-"""The variable that lists where else links may lead. A data set that was downloaded cannot set it."""
 
 _MEDIA = ("image", "video", "audio")
 _PARTS = 'A part is a string, {"type": "text", "text": "..."} or {"type": "image", "path": "..."}, or video or audio.'
@@ -72,21 +69,14 @@ def parts_in(content: str | list[Any], where: str, name: Callable[[str, str], An
 def locator(listing: Path) -> Callable[[Named, str], MediaFile]:
     """Finds a file that `listing` names somewhere. Where it is a link itself, they may lead to the same folder."""
     folder = listing.parent
-    linked = [Path(each) for each in os.environ.get(LINKED_FOLDERS, "").split(os.pathsep) if each]
-    allowed = [folder, listing.resolve().parent, *linked]
-    homes = tuple(os.path.realpath(each).rstrip("/") + "/" for each in allowed) + stores_of(folder)
+    bounds = Bounds(folder, listing.resolve().parent)
     real_folder = lru_cache(maxsize=1024)(lambda inner: os.path.realpath(folder / inner))
 
     def locate(named: Named, where: str) -> MediaFile:
         inner, _, name = named.path.rpartition("/")
         real = f"{real_folder(inner)}/{name}"
         real = os.path.realpath(real) if os.path.islink(real) else real  # noqa: PTH114 (a Path is slow)
-        if not real.startswith(homes):
-            # No damage to skip: it would cost a user who linked a folder of pictures all of them.
-            raise UserError(
-                f"{where}: a link leads {named.path} outside this file's folder, to {real}. If the link is yours, "
-                f"set {LINKED_FOLDERS} to the folder that it leads to."
-            )
+        bounds.check(real, f"{where}: a link leads {named.path} outside this file's folder")
         if not _is_file(real):
             raise DamagedRecordError(f"{where}: {folder / named.path} does not exist. Add it, or remove the line.")
         return MediaFile(folder / named.path)

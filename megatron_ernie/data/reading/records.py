@@ -12,6 +12,7 @@ from megatron_ernie.data.reading.chats import chat_in
 from megatron_ernie.data.reading.decoding import reading
 from megatron_ernie.data.reading.formats import METADATA, Format, format_of
 from megatron_ernie.data.reading.lines import read_objects
+from megatron_ernie.data.reading.links import Bounds
 from megatron_ernie.data.reading.listings import Listed, Named, interleaved_in, locator, pair_in
 from megatron_ernie.data.reading.tar import read_tar
 from megatron_ernie.errors import DamagedRecordError, OnDamage, UserError, ignore, refuse, skipping
@@ -106,16 +107,19 @@ def _listing(path: Path, on_damage: OnDamage) -> Iterator[Record]:
 def _folder(path: Path, on_damage: OnDamage) -> Iterator[Record]:
     folder, media, captions, metadata = _list_folder(path)
     listed, flaws = _captions_in(tuple((file, file.stat().st_ctime_ns, file.stat().st_size) for file in metadata))
+    bounds = Bounds(folder)
 
     def load(name: str, most: int) -> tuple[str, bytes]:
-        with (folder / name).open("rb") as file:
+        bounds.check_file(caption := folder / name)
+        with caption.open("rb") as file:
             return file.name, file.read(min(most, os.fstat(file.fileno()).st_size))
 
     for name in media:
+        bounds.check_file(file := folder / name)
         with skipping(on_damage):
             if flaws and name not in listed and not captions.of(name):
-                raise DamagedRecordError(f"{folder / name} may have lost its caption: {flaws[0]}")
-            yield _pair(MediaFile(folder / name), listed.get(name) or captions.read(name, load))
+                raise DamagedRecordError(f"{file} may have lost its caption: {flaws[0]}")
+            yield _pair(MediaFile(file), listed.get(name) or captions.read(name, load))
 
 
 @lru_cache(maxsize=1)

@@ -45,7 +45,8 @@ def test_paths_may_be_relative_or_start_at_home(folder, monkeypatch):
         assert [path.resolve() for path in find_files(pattern, "data.train")] == [folder / "B.TXT"]
 
 
-def test_linked_folders_are_followed_but_not_in_circles(folder, tmp_path):
+def test_allowed_linked_folders_are_followed_but_not_in_circles(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("ERNIE_LINKED_FOLDERS", str(tmp_path / "elsewhere"))
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / "elsewhere" / "e.txt").write_text("x")
     (folder / "z").symlink_to(tmp_path / "elsewhere")

@@ -52,3 +52,37 @@ def test_a_link_in_the_place_of_a_store_leads_nowhere(tmp_path):
     (tmp_path / "set/a.png").symlink_to(".git/annex/objects/a.png")
     with pytest.raises(UserError, match="outside this file's folder"):
         records(tmp_path / "set")
+
+
+@pytest.mark.parametrize(
+    ("link", "target", "pattern"),
+    [
+        *(("cat.txt", "id_rsa", pattern) for pattern in ("", "*.png", "cat.png")),
+        *(("notes.txt", "id_rsa", pattern) for pattern in ("", "*.txt", "notes.txt")),
+        *(("more", "", pattern) for pattern in ("", "*", "*/*.txt", "**/diary.txt")),
+        ("keys.txt", ".config/keys.txt", ""),
+        ("dog.png", "id_rsa", ""),
+        ("pair.bin", "id_rsa", "*.idx"),
+    ],
+)
+def test_a_link_to_private_files_is_refused_unless_the_user_allows_it(tmp_path, monkeypatch, link, target, pattern):
+    fill(tmp_path / "own", dict.fromkeys(["id_rsa", "diary.txt", ".config/keys.txt"], "secret"))
+    folder = fill(tmp_path / "set", {"cat.png": "A", "pair.idx": "0"})
+    (folder / link).symlink_to(tmp_path / "own" / target)
+    with pytest.raises(UserError, match=f"a link leads {folder / link} outside its data set.*ERNIE_LINKED_FOLDERS"):
+        records(folder / pattern)
+    monkeypatch.setenv("ERNIE_LINKED_FOLDERS", str(tmp_path / "own"))
+    records(folder / pattern)
+
+
+def test_a_users_folder_of_links_to_data_elsewhere_is_read(tmp_path, stored):
+    files = {"a.jsonl": lines({"text": "a"}), "cat.JPEG": "A", "cat.txt": "one", "notes.txt": "text"}
+    plain, mine = fill(tmp_path / "plain", files), fill(tmp_path / "mine", {".keep": ""})
+    (mine / "README").symlink_to(plain / "notes.txt")
+    (tmp_path / "alias").symlink_to(mine)
+    for number, source in enumerate([plain, stored(plain)]):
+        for name in files:
+            (mine / f"{number}-{name.replace('JPEG', 'jpg')}").symlink_to(source / name)
+    found = [path.name for path in find_files(str(tmp_path / "alias"), "data.train")]
+    assert found == ["0-a.jsonl", "0-notes.txt", "1-a.jsonl", "1-notes.txt", "alias"]
+    assert records(mine) == [(b"A", "one", None)] * 2

@@ -232,9 +232,10 @@ def test_a_tar_with_a_zeroed_header_is_not_taken_for_a_shorter_one(tmp_path):
 
 
 def test_a_snapshot_whose_files_are_all_links_is_read(tmp_path):
-    fill(tmp_path, {"blobs/1": lines({"file_name": "a.png", "text": "one"}), "blobs/2": "A", "snapshot/.keep": ""})
-    (tmp_path / "snapshot/metadata.jsonl").symlink_to("../blobs/1")
-    (tmp_path / "snapshot/a.png").symlink_to("../blobs/2")
+    listing, picture = (f"blobs/{digit * 32}" for digit in "12")
+    fill(tmp_path, {listing: lines({"file_name": "a.png", "text": "one"}), picture: "A", "snapshot/.keep": ""})
+    (tmp_path / "snapshot/metadata.jsonl").symlink_to(f"../{listing}")
+    (tmp_path / "snapshot/a.png").symlink_to(f"../{picture}")
     assert records(tmp_path / "snapshot") == [(b"A", "one", None)]
 
 
