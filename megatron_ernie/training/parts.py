@@ -68,5 +68,5 @@ def _provision(config: Sections, beside_run: bool = False) -> Iterator[Provision
             if world.leads:
                 resources.enter_context(hold(folder.path) if beside_run and folder.saved_step else folder.claim(config))
             corpus.survey(display.working)
-        job = Job(folder.path, world, device, precision, config.run.seed, display, config.train)
+        job = Job.of(config, world, device, precision, display)
         yield Provision(config, folder, corpus, source, job)

@@ -26,12 +26,15 @@ class FitCheckpoints:
         self.tensors = {
             f"{role}.{name}": tensor for role, learner in learners.items() for name, tensor in learner.state().items()
         }
+        self.damaged = 0
+        """The samples so far whose file could not be decoded. It is saved and loaded with the tensors."""
 
     def save(self, step: int) -> None:
         file = self.folder / f"step-{step:09d}.checkpoint"
         copies = {name: tensor.cpu().contiguous().clone() for name, tensor in self.tensors.items()}
+        record = {"step": step, "facts": self.facts} | ({"damaged": self.damaged} if self.damaged else {})
         with writing(file, "The earlier ones are intact. Make room, and run again."):
-            FITTING.write(file, {"step": step, "facts": self.facts}, payload=safetensors.torch.save(copies))
+            FITTING.write(file, record, payload=safetensors.torch.save(copies))
             for old in self._files()[:-KEEP]:
                 old.unlink()
 
@@ -51,6 +54,7 @@ class FitCheckpoints:
         self._check(record.content["facts"])
         for name, stored in safetensors.torch.load(record.payload).items():
             self.tensors[name].copy_(stored.view_as(self.tensors[name]))
+        self.damaged = record.content.get("damaged", 0)
         return int(record.content["step"])
 
     def _recover(self) -> int:

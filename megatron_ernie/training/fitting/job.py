@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Generic
+from typing import Generic, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from megatron_ernie.data.draws import draw
+from megatron_ernie.data.settings import DataSettings
 from megatron_ernie.parallel.collectives import gather_rows
 from megatron_ernie.parallel.group import Group
 from megatron_ernie.parallel.mesh import Mesh
@@ -19,7 +20,7 @@ from megatron_ernie.parallel.settings import ParallelSettings
 from megatron_ernie.parallel.world import World
 from megatron_ernie.training.fitting.pool import Data, arrays_of
 from megatron_ernie.training.progress import Display
-from megatron_ernie.training.settings import TrainSettings
+from megatron_ernie.training.settings import Sections, TrainSettings
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,15 @@ class Job:
     display: Display = field(default_factory=lambda: Display(silent=True))
     limits: TrainSettings = field(default_factory=TrainSettings)
     """For its `stop_after_minutes` and `max_skipped`."""
+    max_damaged: float = DataSettings.model_fields["max_damaged"].default
     advice: str = ""
     """What else a user can do when the folder holds a training with other settings or data."""
+
+    @classmethod
+    def of(cls, config: Sections, world: World, device: torch.device, precision: str, display: Display) -> Self:
+        """In the run's folder."""
+        run = config.run
+        return cls(run.dir, world, device, precision, run.seed, display, config.train, config.data.max_damaged)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -24,6 +24,7 @@ from typing import Any, Generic
 import torch
 from torch import Tensor, nn
 
+from megatron_ernie.data.damage import check_stream
 from megatron_ernie.data.draws import draw
 from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.world import World
@@ -114,7 +115,8 @@ class _Phase(Generic[Data]):
         skips, began = Skips(job.limits.max_skipped, f"Delete {job.folder}, and try a lower lr."), time.perf_counter()
         with closing(_steps(job, draw(job.seed, self.name), self.train, batches)) as steps:
             for step in steps:
-                metrics = _descend(step, self.losses, self.learners, settings, skips)
+                damage = self._count_damage(step)
+                metrics = _descend(step, self.losses, self.learners, settings, skips) | damage
                 metrics |= {"items_per_s": size / (time.perf_counter() - began)} | self._validate(step.number)
                 done, ending = step.number, job.world.any(stop.reason) or step.number == settings.steps
                 with job.world.together():
@@ -127,6 +129,21 @@ class _Phase(Generic[Data]):
                     break
                 began = time.perf_counter()
         return done
+
+    def _count_damage(self, step: Step[Data]) -> Metrics:
+        """Past `data.max_damaged`, the steps before this one are saved, and all ranks stop."""
+        world, checkpoints = self.job.world, self.checkpoints
+        own = self.train.count_replaced(item.sample for item in step.items if step.weight)
+        damaged = checkpoints.damaged + world.share(sum(world.gather(own)))
+        try:
+            check_stream("data.train", step.number * step.count, damaged, self.job.max_damaged)
+        except UserError:
+            with world.together():
+                if world.leads and step.number > 1:
+                    checkpoints.save(step.number - 1)
+            raise
+        checkpoints.damaged = damaged
+        return {"damaged_records": damaged} if damaged else {}
 
     def _validate(self, step: int) -> Metrics:
         if self.validation is None or (step % self.settings.valid_every and step < self.settings.steps):

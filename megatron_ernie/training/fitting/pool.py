@@ -56,6 +56,7 @@ class Pool(Generic[Data]):
         self._cache: dict[tuple[int, int], Data] = {}
         self._room, self._lock = cache_bytes, threading.Lock()
         self._damaged: set[MediaFile] = set()
+        self._replaced: set[tuple[int, int]] = set()
 
     def __len__(self) -> int:
         """The samples of one epoch."""
@@ -84,6 +85,10 @@ class Pool(Generic[Data]):
                 yield finish()
         finally:
             threads.shutdown(cancel_futures=True)
+
+    def count_replaced(self, samples: Iterable[int]) -> int:
+        """How many of the `samples`, which have been loaded, got another file than their own."""
+        return sum(self._locate(sample) in self._replaced for sample in samples) if self._replaced else 0
 
     def fingerprint(self) -> str:
         """A hash of the number of files, and of the sizes and beginnings of all or of an even sample. Not of paths."""
@@ -115,6 +120,7 @@ class Pool(Generic[Data]):
                 failure = error
                 failures[file] += 1
                 with self._lock:
+                    self._replaced.add((first, variant))
                     if file not in self._damaged:
                         self._damaged.add(file)
                         log.warning("%s Another file takes its place.", error)

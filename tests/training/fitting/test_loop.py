@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.ranks import run_ranks
-from megatron_ernie.errors import UserError
+from megatron_ernie.errors import DamagedRecordError, UserError
 from megatron_ernie.media.file import MediaFile
 from megatron_ernie.parallel.world import World
 from megatron_ernie.tokenizers.fit_settings import FitSettings
@@ -238,3 +238,32 @@ def test_running_out_of_memory_names_the_remedy(tmp_path, files):
 
     with pytest.raises(UserError, match="Lower its global_batch"):
         fit(Job(tmp_path), "first", SETTINGS, nn.Linear(4, 4), Pool(files, decode), losses)
+
+
+def train_on_damage(world, folder, files, max_damaged):
+    """Every step is an epoch, so it meets the damaged file once."""
+    settings, network = SETTINGS.model_copy(update={"global_batch": 7}), nn.Linear(4, 1)
+
+    def read(file, *others):
+        if file == files[0][0]:
+            raise DamagedRecordError("it is cut short.")
+        return decode(file, *others)
+
+    def losses(step):
+        yield {"loss": network(step.stack(item.data[0] for item in step.items))}
+
+    try:
+        fit(Job(folder, world, max_damaged=max_damaged), "first", settings, network, Pool(files, read), losses)
+    except UserError as error:
+        return str(error)
+
+
+def test_past_the_share_of_damage_any_number_of_ranks_saves_and_stops_at_the_same_step(tmp_path, files):
+    alone = train_on_damage(World(), tmp_path / "alone", files, 0.0035)
+    assert "4 of 28 records (14.29%) are damaged, which is more than data.max_damaged=0.0035" in alone
+    assert run_ranks(3, train_on_damage, tmp_path, files, 0.0035) == [alone] * 3
+    assert max((tmp_path / "first").glob("step-*")).name == "step-000000003.checkpoint"
+    assert train_on_damage(World(), tmp_path, files, 0.0035) == alone
+    assert train_on_damage(World(), tmp_path, files, 0.01) is None
+    lines = (tmp_path / "first/metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["damaged_records"] for line in lines] == [1, 2, 3, 4, 5, 6]
