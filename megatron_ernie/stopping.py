@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 ECHO_SECONDS = 1
 """One Ctrl-C can arrive twice within this time: from the terminal, and passed on by a launcher."""
 STARTED = time.monotonic()
@@ -52,7 +52,8 @@ def catch_stop_signals(minutes: float | None = None, interrupts: bool = False) -
     """
     request = StopRequest(STARTED + 60 * (minutes or math.inf), interrupts)
     catchable = SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, request.receive) for number in catchable}
+    under_nohup = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else set()
+    before = {number: signal.signal(number, request.receive) for number in catchable if number not in under_nohup}
     try:
         yield request
     finally:

@@ -2,6 +2,10 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
+from megatron_ernie.stopping import catch_stop_signals
+
 PRESS_TWICE = """
 import signal, time
 from megatron_ernie.stopping import catch_stop_signals
@@ -21,3 +25,12 @@ with catch_stop_signals() as stop:
 def test_only_a_later_ctrl_c_ends_the_process_at_once():
     result = subprocess.run([sys.executable, "-c", PRESS_TWICE], capture_output=True, text=True)
     assert (result.returncode, result.stdout.split(), result.stderr) == (-signal.SIGINT, ["SIGINT", "patient"], "")
+
+
+@pytest.mark.parametrize(("handler", "reason"), [(signal.SIG_DFL, "SIGHUP"), (signal.SIG_IGN, None)])
+def test_a_terminal_that_closes_asks_to_stop_except_under_nohup(handler, reason):
+    before = signal.signal(signal.SIGHUP, handler)
+    with catch_stop_signals() as stop:
+        signal.raise_signal(signal.SIGHUP)
+    signal.signal(signal.SIGHUP, before)
+    assert stop.reason == reason

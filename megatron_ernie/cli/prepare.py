@@ -1,5 +1,6 @@
 """`ernie data prepare`."""
 
+from megatron_ernie.cli.log import tolerate_lost_output
 from megatron_ernie.cli.options import ConfigFile, Overrides
 from megatron_ernie.config import read_config
 from megatron_ernie.data.curation.settings import PrepareConfig
@@ -13,6 +14,7 @@ def prepare(config: ConfigFile, overrides: Overrides = None) -> None:
     On several nodes: torchrun --nnodes N ... -m megatron_ernie data prepare CONFIG
     """
     settings = read_config(PrepareConfig, config, overrides or ())
+    tolerate_lost_output()
     from megatron_ernie.data.curation import run
     from megatron_ernie.parallel.world import join_world
 

@@ -1,5 +1,6 @@
 """`ernie rl`."""
 
+from megatron_ernie.cli.log import tolerate_lost_output
 from megatron_ernie.cli.options import ConfigFile, Overrides, read_run_config
 from megatron_ernie.memory.allocator import use_expandable_segments
 from megatron_ernie.rl.settings import RLConfig
@@ -11,6 +12,7 @@ def rl(config: ConfigFile, overrides: Overrides = None) -> None:
     On several ranks: torchrun --nproc-per-node N -m megatron_ernie rl CONFIG
     """
     settings = read_run_config(RLConfig, config, overrides)
+    tolerate_lost_output()
     if settings.memory.expandable_segments:
         use_expandable_segments()
     from megatron_ernie.rl import run

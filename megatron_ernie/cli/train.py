@@ -8,6 +8,7 @@ from typing import Annotated
 
 from typer import Argument
 
+from megatron_ernie.cli.log import tolerate_lost_output
 from megatron_ernie.cli.options import ConfigFile, Overrides, read_run_config
 from megatron_ernie.memory.allocator import use_expandable_segments
 from megatron_ernie.training.settings import Config, Sections
@@ -25,6 +26,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
     On several ranks: torchrun --nproc-per-node N -m megatron_ernie train CONFIG
     """
     settings = read_run_config(Config, config, overrides)
+    tolerate_lost_output()
     if settings.memory.expandable_segments:
         use_expandable_segments()
     with _importing():
@@ -38,6 +40,7 @@ def train_tokenizer(
 ) -> None:
     """Train one tokenizer into RUN/tokenizers, where `ernie train` finds it. It resumes, and runs under torchrun."""
     settings = read_run_config(Sections, config, overrides)
+    tolerate_lost_output()
     with _importing():
         from megatron_ernie.training import parts
 
@@ -47,6 +50,7 @@ def train_tokenizer(
 def train_refiner(config: ConfigFile, overrides: Overrides = None) -> None:
     """Train the model that enlarges generated images and clips, into RUN/refiner. It resumes, also under torchrun."""
     settings = read_run_config(Sections, config, overrides)
+    tolerate_lost_output()
     with _importing():
         from megatron_ernie.training import parts
 

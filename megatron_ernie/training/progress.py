@@ -28,6 +28,7 @@ class Display:
     def __enter__(self) -> Self:
         if self.has_bar:
             self.bar.start()
+            self.console.show_cursor()  # Or a process that is killed would leave the terminal without one.
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -118,3 +118,12 @@ main()
     imported = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
     assert "megatron_ernie.training.step.trainer" in imported
     assert not imported & {"sympy", "torch._dynamo", "torch.distributed.checkpoint", "av", "PIL", "pyarrow", "grpc"}
+
+
+@pytest.mark.parametrize("lost", ["> /dev/full", "2>&1 | true"])
+def test_a_log_that_cannot_be_written_costs_no_step(job, lost):
+    command = ["bash", "-c", f'set -o pipefail; "$0" -m megatron_ernie train "$1" {lost}', sys.executable, job.file]
+    result = subprocess.run(command, capture_output=True, text=True)
+    warning = "warning: standard output cannot be written: No space left on device. The work goes on.\n"
+    assert (result.returncode, result.stderr) == (0, "" if "2>&1" in lost else warning)
+    assert Path("run/checkpoints/step-0000006").is_dir()
