@@ -15,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from megatron_ernie.checkpoint import saver
 from megatron_ernie.config import read_config
 from megatron_ernie.errors import UserError
+from megatron_ernie.training.launch import launch
 from megatron_ernie.training.settings import Config
 from tests.support.damage import contents
 from tests.support.training import assert_same_run, read_checkpoint, read_metrics
@@ -162,6 +163,20 @@ def test_two_jobs_cannot_share_a_folder(job):
     folder = job.train("train.stop_at=1")
     with FileLock(folder / ".run.lock"), pytest.raises(UserError, match="another job is training"):
         job.train()
+
+
+def test_a_job_that_another_overtakes_before_it_has_the_lock_takes_no_step_twice(job, monkeypatch):
+    claim = launch.claim_folder
+
+    def claim_late(*arguments):
+        monkeypatch.setattr(launch, "claim_folder", claim)
+        job.train("train.stop_at=2")
+        return claim(*arguments)
+
+    monkeypatch.setattr(launch, "claim_folder", claim_late)
+    with pytest.raises(UserError, match=r"another job saved .*step-0000002"):
+        job.train()
+    assert [line["step"] for line in read_metrics(job.train())] == [1, 2, 3, 4, 5, 6]
 
 
 def test_a_launch_that_failed_before_training_does_not_bind_the_folder(job):

@@ -3,7 +3,9 @@
 from contextlib import ExitStack
 from pathlib import Path
 
+from megatron_ernie.checkpoint.manifest import Manifest
 from megatron_ernie.data.corpus import Corpus
+from megatron_ernie.errors import UserError
 from megatron_ernie.model.layout import AXES
 from megatron_ernie.parallel.device import describe_kernels
 from megatron_ernie.parallel.mesh import Mesh
@@ -41,12 +43,14 @@ def claim_folder(plan: Plan, resources: ExitStack) -> Path | None:
             checkpoint = find_checkpoint(config, folder)
             if checkpoint and checkpoint.parent != folder.checkpoints:
                 check_fork(config, checkpoint)
+            if checkpoint and Manifest.read(checkpoint).position.step != plan.steps.start - 1:
+                raise UserError(f"another job saved {checkpoint} while this one was starting. Run it again.")
     return plan.world.share(checkpoint)
 
 
 def _provide_tokenizers(plan: Plan, corpus: Corpus) -> Tokenizers:
     config = plan.config
-    job = Job(plan.folder.path, plan.world, plan.device, plan.precision, config.run.seed, plan.display, config.train)
+    job = Job.of(config, plan.world, plan.device, plan.precision, plan.display)
     provision = Provision(config, plan.folder, corpus, plan.source, job)
     with plan.world.together():
         corpus.survey(plan.display.working)
