@@ -1,8 +1,9 @@
 """`ernie rl`: the loop of `ernie train`, with batches that the model writes itself."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import TypeVar
 
 from megatron_ernie.errors import UserError
 from megatron_ernie.parallel.world import World
@@ -22,6 +23,7 @@ from megatron_ernie.training.progress import Display
 from megatron_ernie.training.run import run_to_end, training_command
 from megatron_ernie.training.step.trainer import Metrics
 
+T = TypeVar("T")
 Shares = tuple[list[list[Response]], Metrics]
 """A step's responses for each update, and what was measured on them. Only the leader has any."""
 
@@ -56,9 +58,10 @@ class TaskCourse:
             if self.world.leads:
                 self.coach = Coach(state.launch, tasks, resources)
         self._send_weights()
-        self.baseline: Metrics = self.validate() if self.world.share(not state.plan.folder.saved_step) else {}
+        self.baseline: Metrics = {}
         with self._leading():
             if self.coach:
+                self.baseline = {} if state.plan.folder.saved_step else self.coach.validate()
                 self.coach.measure_pass_rates()
 
     def batches(self) -> Generator[Shares, None, None]:
@@ -77,24 +80,25 @@ class TaskCourse:
         self.trainer.skipped += self.learner.settings.updates
 
     def validate(self) -> Metrics:
-        with self._leading():
-            return self.coach.validate() if self.coach else {}
+        return self._ask(Coach.validate) or {}
 
     def notes(self) -> dict[str, str]:
         return self.coach.notes() if self.coach else {}
 
     def _sample(self) -> Shares:
-        """If the samplers or the rewards fail, the steps before are saved."""
-        shares: Shares = [], {"tokens": 0}
-        failure = None
+        return self._ask(Coach.next_step) or ([], {"tokens": 0})
+
+    def _ask(self, question: Callable[[Coach], T]) -> T | None:
+        """The leader gets the answer. If the samplers or the rewards fail, the steps so far are saved."""
+        answer, failure = None, None
         with self._leading():
             try:
-                shares = self.coach.next_step() if self.coach else shares
+                answer = question(self.coach) if self.coach else None
             except UserError as error:
                 failure = error
         if self.world.any(failure):
             raise Unfed from failure
-        return shares
+        return answer
 
     def _send_weights(self) -> None:
         weights = self.learner.weights()

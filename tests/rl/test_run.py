@@ -114,6 +114,17 @@ def test_a_reward_that_breaks_loses_no_step(rl_job):
     assert_same_run(rl_job.train(*common), rl_job.train(*common, "run.dir=unbroken"))
 
 
+def test_a_reward_that_breaks_in_validation_loses_no_step(rl_job):
+    Path("frail.py").write_text(
+        "import os\nfrom mine import parity\ndef reward(response, task):\n"
+        "    return parity(response, task) / (task['answer'] != 'valid' or not os.path.getsize('run/metrics.jsonl'))\n"
+    )
+    Path("valid.jsonl").write_text('{"prompt": "1+1=?", "answer": "valid"}\n')
+    with pytest.raises(UserError, match="No step is lost"):
+        rl_job.train("rl.reward=frail.py:reward", "data.valid=valid.jsonl", "train.steps=2")
+    assert Path("run/checkpoints/step-0000002").is_dir()
+
+
 def spoil_updates(monkeypatch, numbers):
     accumulate, count = Learner.accumulate, iter(range(1, 99))
 
