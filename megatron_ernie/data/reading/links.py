@@ -52,7 +52,7 @@ class Bounds:
     """
 
     def __init__(self, folder: Path, *others: Path) -> None:
-        linked = filter(None, os.environ.get(LINKED_FOLDERS, "").split(os.pathsep))
+        linked = [Path(each) for each in os.environ.get(LINKED_FOLDERS, "").split(os.pathsep) if each]
         homes = (os.path.realpath(each).rstrip("/") + "/" for each in (folder, *others, *linked))
         self.beginnings = *homes, *stores_of(folder)
 
