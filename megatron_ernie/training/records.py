@@ -39,16 +39,18 @@ def open_records(folder: RunFolder, config: Config, resources: ExitStack) -> lis
 
 @contextmanager
 def json_lines(path: Path, step: int) -> Iterator[Record]:
-    with path.open("ab", buffering=0) as file:
+    with writing(path):
+        file = path.open("ab", buffering=0)
+    with file:
         if (length := _length_up_to(path, step)) < file.tell():
             log.warning("the steps after %d were not saved: they are taken again, and their metrics replaced.", step)
             file.truncate(length)
 
         def record(metrics: dict[str, float]) -> None:
-            try:
-                file.write(f"{json.dumps(metrics)}\n".encode())
-            except OSError as error:
-                raise UserError(f"{path} cannot be written: {error.strerror}. Make room, and run again.") from error
+            line = f"{json.dumps(metrics)}\n".encode()
+            with writing(path):
+                while line:  # A disk that fills up takes a part, and fails only at the rest.
+                    line = line[file.write(line) :]
 
         yield record
 
@@ -56,7 +58,7 @@ def json_lines(path: Path, step: int) -> Iterator[Record]:
 def _length_up_to(path: Path, step: int) -> int:
     """The bytes of the whole lines up to `step`. A long run has millions, so it bisects to the last of them."""
     with path.open("rb") as file:
-        offset = bisect_right(range(path.stat().st_size), step, key=partial(_step_after, file))
+        offset = bisect_right(range(path.stat().st_size), float(step), key=partial(_step_after, file))
         file.seek(max(offset - 1, 0))
         length = offset - 1 + len(file.readline()) if offset else 0
         for line in file:
