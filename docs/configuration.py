@@ -9,12 +9,14 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
+from megatron_ernie.data.curation.settings import PrepareConfig
 from megatron_ernie.rl.settings import RLConfig
 
 INTRODUCTION = """# Configuration
 
-Every key of an [`ernie train`](training.md) config, and the sections `rl` and `sft` that [`ernie rl`](rl.md) adds. Any
-other key is refused. `docs/configuration.py` writes this page from the settings classes."""
+Every key of an [`ernie train`](training.md) config. [`ernie rl`](post-training.md#reinforcement-learning) adds the
+sections `rl` and `sft`, and [`ernie data prepare`](preparing.md) has `prepare`. Any other key is refused.
+`docs/configuration.py` writes this page from the settings classes."""
 
 
 def default(field: FieldInfo) -> str:
@@ -33,7 +35,7 @@ def rows(settings: type[BaseModel], prefix: str) -> Iterator[str]:
 
 def page() -> str:
     parts = [INTRODUCTION]
-    for name, field in RLConfig.model_fields.items():
+    for name, field in (RLConfig.model_fields | {"prepare": PrepareConfig.model_fields["prepare"]}).items():
         section, *is_list = get_args(field.annotation) or [field.annotation]
         table = [
             "| key | default | meaning |",

@@ -1,6 +1,6 @@
 # A model of over a trillion parameters on four modalities, with the paper's layout and its three stages.
 # The paper gives no dimensions: these, the stages' lengths, the mixture and CP's degrees are ours.
-# It has been planned and traced, never trained. docs/clusters.md says how to run it.
+# It has been planned and traced, never trained. docs/parallelism.md says how to run it.
 #   ernie plan examples/trillion.yaml --gpus 3072
 
 run:

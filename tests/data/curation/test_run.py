@@ -2,7 +2,6 @@ import gzip
 import json
 import os
 import re
-import runpy
 import shutil
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from PIL import Image
 from benchmarks.ranks import run_ranks
 from megatron_ernie.config import read_config
 from megatron_ernie.data.curation import run
-from megatron_ernie.data.curation.settings import PrepareConfig, PrepareSettings
+from megatron_ernie.data.curation.settings import PrepareConfig
 from megatron_ernie.data.held_out import HeldOut
 from megatron_ernie.data.inspection import inspect_files
 from megatron_ernie.data.reading.synthetic import images, sounds, write_shard
@@ -246,10 +245,3 @@ def test_the_example_is_a_valid_config():
         PrepareConfig, example, ["prepare.duplicates=false", "prepare.heuristics.min_letters=9"]
     ).prepare
     assert not settings.duplicates.enabled and settings.heuristics.min_letters == 9
-
-
-def test_the_manual_lists_every_key_and_default():
-    docs = Path(__file__).parents[3] / "docs"
-    rows = runpy.run_path(str(docs / "configuration.py"))["rows"](PrepareSettings, "")
-    page = (docs / "preparing.md").read_text(encoding="utf-8")
-    assert [row for row in rows if ".enabled`" not in row and row not in page] == []
