@@ -60,20 +60,25 @@ train:
   seq_len: 512
   global_batch: 4
   micro_batch: 4
-  mixture: {text: 24, image>text: 7, text>image: 22, video>text: 6, text>video: 35, audio>text: 3, text>audio: 3}
+  mixture: {text: 22, image>text: 3, text>image: 20, video>text: 11, text>video: 31, audio>text: 10, text>audio: 3}
   bias_speed: 3e-3
   valid_every: 200
   valid_sequences: 32
+
+balance:
+  bound: 2    # Captions count as text, whose loss is by far the highest. A wider bound leaves them too little weight.
 
 elastic:
   enabled: true
 
 optimizer:
   lr: 3e-3
+  lr_factors: {inputs.vision.merger.slots: 10}    # They tell the frames of a clip apart, and begin near zero.
 
 schedule:
   warmup_steps: 50
   decay_fraction: 0.4
+  final_lr_fraction: 0.02
 
 checkpoint:
   every: 400
