@@ -12,7 +12,7 @@ ARG PYTHON=python3.12
 # Ubuntu and Debian withdraw superseded packages, so the release is their only lasting pin.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ git make "$PYTHON-dev" "$PYTHON-venv" tini \
+    && apt-get install --yes --no-install-recommends g++ git make procps "$PYTHON-dev" "$PYTHON-venv" tini \
     && rm -rf /var/lib/apt/lists/* \
     && "$PYTHON" -m venv /opt/venv \
     && install --directory --mode 1777 /workspace /workspace/runs

@@ -64,6 +64,7 @@ ifeq ($(STACK),gpu)
 		echo "install a build of torch 2.11 for your CUDA version and then run: pip install ."; exit 2; \
 	fi
 endif
+	@echo "Installing torch, which is a download of several GB the first time."
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) pybind11 ninja
 	@rm -f $(VENV)/.cpu $(VENV)/.gpu && touch $@
