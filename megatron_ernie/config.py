@@ -56,7 +56,8 @@ def _read_file(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise UserError(f"the config {path} cannot be read: {error.strerror}.") from error
+        remedy = "Name a YAML file. `ernie example NAME > NAME.yaml` saves one to start from."
+        raise UserError(f"the config {path} cannot be read: {error.strerror}. {remedy}") from error
     if len(content) > MAX_BYTES:
         raise UserError(f"{path} is larger than {MAX_BYTES >> 20} MiB, so it is no config. Name a YAML file.")
     values = _parse(content, str(path))

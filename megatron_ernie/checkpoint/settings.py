@@ -6,7 +6,7 @@ from megatron_ernie.settings import Settings
 
 
 class CheckpointSettings(Settings):
-    """When to save. A run also saves at its end and at `train.stop_at`."""
+    """When to save. A run also saves at its end, and when it is stopped."""
 
     every: PositiveInt = 500
     """Steps between checkpoints."""

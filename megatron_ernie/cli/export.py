@@ -20,7 +20,7 @@ class Format(StrEnum):
 def export(
     model: ModelPath,
     out: Out,
-    format: Annotated[Format, typer.Option(help="Our own, which changes no bit, or transformers'.")] = Format.ERNIE,
+    format: Annotated[Format, typer.Option(help="hf: only the text model, for transformers.")] = Format.ERNIE,
     layers: Layers = None,
     experts: Experts = None,
     experts_per_token: ExpertsPerToken = None,

@@ -23,6 +23,7 @@ Out = Annotated[
     Option(metavar="PATH", help="A file, or a folder for the media of --prompts. By default, media get a new name."),
 ]
 MaxTokens = Annotated[int, Option(metavar="N", help="The most tokens of text, or frames of sound at 12.5 a second.")]
+Guidance = Annotated[float, Option(metavar="G", help="How closely pictures follow the prompt. 1 turns guidance off.")]
 Size = Annotated[str | None, Option(metavar="W:H|WxH", help="A picture's aspect ratio, or the pixels to resize it to.")]
 
 
@@ -40,7 +41,7 @@ def generate(
     seed: Annotated[int, Option(metavar="N", help="In a file, each prompt takes the next seed.")] = Request.seed,
     stop: Annotated[list[str] | None, Option(metavar="TEXT", help="End before this text. May be repeated.")] = None,
     speculate: Annotated[bool, Option("--speculate", help="Draft tokens with the MTP head.")] = False,
-    guidance: Annotated[float, Option(metavar="G", help="Of pictures. 1 turns it off.")] = Request.guidance,
+    guidance: Guidance = Request.guidance,
     size: Size = None,
     frames: Annotated[int | None, Option(metavar="N", help="The frames of a video: 1 + 4n.")] = None,
     refiner: Annotated[Path | None, Option(metavar="DIR", help="Enlarge pictures with this refiner.")] = None,

@@ -37,7 +37,10 @@ def _show_version(wanted: bool) -> None:
 def ernie(
     _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")] = False,
 ) -> None:
-    """Train ultra-sparse mixtures of experts in the manner of ERNIE 5.0."""
+    """Train ultra-sparse mixtures of experts in the manner of ERNIE 5.0.
+
+    To begin: ernie example tiny > tiny.yaml && ernie train tiny.yaml
+    """
 
 
 tokenizer_app = typer.Typer(no_args_is_help=True, help="Train tokenizers, or serve them to trainers.")

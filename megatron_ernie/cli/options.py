@@ -17,7 +17,7 @@ Overrides = Annotated[
     Argument(metavar="[KEY=VALUE]...", help="Settings that replace the file's, such as train.steps=100."),
 ]
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A run folder, a checkpoint, an export or an import.")]
-Device = Annotated[str, Option(metavar="auto|cpu|cuda")]
+Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="auto: the GPU, if there is one.")]
 Precision = Annotated[str, Option(metavar="auto|fp32|bf16|fp8", help="auto: fp32 on a CPU, else bf16.")]
 Tp = Annotated[int, Option(metavar="N", help="Tensor parallelism, under torchrun.")]
 Layers = Annotated[int | None, Option(metavar="N", help="Keep only this many layers.")]

@@ -29,11 +29,11 @@ class _Planned(Config):
 
 def plan(
     config: ConfigFile,
-    gpus: Annotated[int, Option(metavar="N", min=1, max=MAX_GPUS, help="How many there are in all.")],
+    gpus: Annotated[int, Option(metavar="N", min=1, max=MAX_GPUS, help="The GPUs of all nodes together.")],
     overrides: Overrides = None,
     card: Annotated[str, Option(metavar="NAME", help="H100, H200, H800, A100, B200, L40S or RTX4090.")] = "H100",
-    memory_gib: Annotated[float | None, Option(metavar="GIB", help="Of a card, if not that card's usual.")] = None,
-    gpus_per_node: Annotated[int, Option(metavar="N", min=1)] = 8,
+    memory_gib: Annotated[float | None, Option(metavar="GIB", help="A GPU's memory, if not the usual.")] = None,
+    gpus_per_node: Annotated[int, Option(metavar="N", min=1, help="The GPUs that share fast links.")] = 8,
     network_gbit: Annotated[float, Option(metavar="GBIT", help="Gbit/s between nodes, for each GPU.")] = 400,
     stage: Annotated[int | None, Option(metavar="N", min=0, help="Plan only this stage, from 0.")] = None,
     top: Annotated[int, Option(metavar="N", min=1, help="How many layouts to list for each stage.")] = 8,

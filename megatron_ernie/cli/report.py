@@ -11,7 +11,7 @@ from megatron_ernie.errors import UserError
 Data = Annotated[
     list[str] | None, Option(metavar="PATH", help="Texts or media, in place of the run's validation data. May repeat.")
 ]
-Positions = Annotated[int, Option(min=1, metavar="N", help="About how many to measure routing and sub-models on.")]
+Positions = Annotated[int, Option(min=1, metavar="N", help="Validation positions for routing and sub-models.")]
 
 
 def report(

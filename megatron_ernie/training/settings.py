@@ -42,7 +42,7 @@ class RunSettings(Settings):
     timeout_minutes: PositiveFloat = TIMEOUT_MINUTES
     """How long a rank may be frozen or cut off, or keep others waiting in a step, before the job ends and names it."""
     resume_from: UserPath | None = None
-    """Another run, or one of its checkpoints, to fork: its weights, optimizer state, step and tokenizer."""
+    """Another run, or one of its checkpoints, to fork: its weights, optimizer state, step and tokenizers."""
 
 
 class ModelSection(ModelSettings):

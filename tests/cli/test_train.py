@@ -63,7 +63,10 @@ def test_a_copied_runs_own_config_resumes_the_copy(job, monkeypatch):
 
 
 def test_a_missing_config_is_named(refusal):
-    assert refusal("nothing.yaml") == "error: the config nothing.yaml cannot be read: No such file or directory."
+    assert refusal("nothing.yaml") == (
+        "error: the config nothing.yaml cannot be read: No such file or directory. "
+        "Name a YAML file. `ernie example NAME > NAME.yaml` saves one to start from."
+    )
 
 
 @pytest.mark.parametrize(("build", "cause"), [(None, "built without CUDA"), ("13.0", "driver supports CUDA 13.0")])
