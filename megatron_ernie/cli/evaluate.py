@@ -50,7 +50,7 @@ def evaluate(
     tp: Tp = 1,
     ep: Ep = 1,
 ) -> None:
-    """Measure the loss on each modality, the word error rate on speech, and accuracy on tasks.
+    """Score a model on your data. It gives the loss on each modality, the word error rate, and accuracy on tasks.
 
     A task file is JSON lines with a prompt and an answer.
     """

@@ -12,7 +12,7 @@ from megatron_ernie.errors import UserError
 def example(
     name: Annotated[str | None, Argument(metavar="[NAME]", help="Without one, the examples are listed.")] = None,
 ) -> None:
-    """Print an example, to save and edit: ernie example tiny > tiny.yaml"""
+    """Print an example config, or list them. To save one: ernie example tiny > tiny.yaml"""
     folder = files("megatron_ernie") / "examples"
     # The commands in their comments then name the saved copies.
     texts = {

@@ -25,7 +25,7 @@ def export(
     experts: Experts = None,
     experts_per_token: ExpertsPerToken = None,
 ) -> None:
-    """Write a model, or a sub-model of it, as a self-contained folder of safetensors and JSON."""
+    """Write a model, or a sub-model of it, to a folder. It is self-contained, in safetensors and JSON."""
     from megatron_ernie.checkpoint.cut import cut_model
     from megatron_ernie.checkpoint.export import export_ernie, export_huggingface
     from megatron_ernie.checkpoint.stored import open_model

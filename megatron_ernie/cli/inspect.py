@@ -17,7 +17,7 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line, for each file.")] = False,
     text_key: Annotated[str, typer.Option(help="The JSON key or Parquet column that holds the text.")] = "text",
 ) -> None:
-    """Read and decode data as training would, and show what each file holds.
+    """Show what each file holds, read and decoded as in training.
 
     Every bad file and every damaged record is named, and the exit status is then 2.
     """

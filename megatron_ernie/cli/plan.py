@@ -39,7 +39,7 @@ def plan(
     top: Annotated[int, Option(metavar="N", min=1, help="How many layouts to list for each stage.")] = 8,
     as_json: Annotated[bool, Option("--json", help="Print a list of objects, by stage and best first.")] = False,
 ) -> None:
-    """List the layouts that fit a cluster, with memory, traffic and estimated step time. It needs no GPU or data."""
+    """List the layouts that fit a cluster. It estimates memory, traffic and step time, and needs no GPU or data."""
     settings = read_run_config(_Planned, config, overrides)
     stages = Recipe(settings).stages
     if stage is not None and stage >= len(stages):

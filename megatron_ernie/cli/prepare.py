@@ -9,7 +9,7 @@ from megatron_ernie.training.progress import Display
 
 
 def prepare(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Filter, deduplicate and decontaminate data, and tokenize it to shards. The same command again resumes.
+    """Clean data, and tokenize it to shards. It filters, deduplicates and decontaminates. The same command resumes.
 
     On several nodes: torchrun --nnodes N ... -m megatron_ernie data prepare CONFIG
     """

@@ -25,7 +25,7 @@ def report(
     tp: Tp = 1,
     ep: Ep = 1,
 ) -> None:
-    """Write one page with a run's curves, samples, routing and sub-models. It needs no network to be read."""
+    """Show a run on one page. It has curves, samples, routing and sub-models, and needs no network to be read."""
     from megatron_ernie.analysis.report.history import History
 
     history = History(run)

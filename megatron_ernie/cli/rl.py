@@ -7,7 +7,7 @@ from megatron_ernie.rl.settings import RLConfig
 
 
 def rl(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Train a model on the rewards of its own answers, after SFT if none is named. The same command again resumes.
+    """Train a model on the rewards of its own answers. If none is named, SFT comes first. The same command resumes.
 
     On several ranks: torchrun --nproc-per-node N -m megatron_ernie rl CONFIG
     """

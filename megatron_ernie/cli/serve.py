@@ -52,7 +52,7 @@ class ServeConfig(Settings):
 
 
 def serve(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Serve the vision or the audio tokenizer to trainers, until SIGTERM or Ctrl-C.
+    """Serve the vision or the audio tokenizer to trainers. SIGTERM or Ctrl-C ends it.
 
     Start as many replicas as needed, and list their addresses under `services` in the trainer's config.
     """

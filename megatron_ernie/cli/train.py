@@ -38,7 +38,7 @@ def train(config: ConfigFile, overrides: Overrides = None) -> None:
 def train_tokenizer(
     kind: Annotated[Kind, Argument(metavar="text|vision|audio")], config: ConfigFile, overrides: Overrides = None
 ) -> None:
-    """Train one tokenizer into RUN/tokenizers, where `ernie train` finds it. It resumes, and runs under torchrun."""
+    """Train one tokenizer into RUN/tokenizers. `ernie train` finds it there. It resumes, and runs under torchrun."""
     settings = read_run_config(Sections, config, overrides)
     tolerate_lost_output()
     with _importing():
@@ -48,7 +48,7 @@ def train_tokenizer(
 
 
 def train_refiner(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Train the model that enlarges generated images and clips, into RUN/refiner. It resumes, also under torchrun."""
+    """Train the model that enlarges generated images and clips. It goes to RUN/refiner. The same command resumes."""
     settings = read_run_config(Sections, config, overrides)
     tolerate_lost_output()
     with _importing():
