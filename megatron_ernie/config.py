@@ -184,7 +184,7 @@ def _suggestion(location: Sequence[str | int], kind: type[Settings]) -> str:
         for keys in (inner, known)
     )
     # In an entry of a list, a key that belongs to the whole config is no likely meaning.
-    if guess := [typed + each for each in close + below] or elsewhere * (typed == prefix):
+    if guess := [typed + each for each in below + close] or elsewhere * (typed == prefix):
         return f"Did you mean {guess[0]}?"
     return f"The choices are {', '.join(typed + each for each in siblings)}."
 

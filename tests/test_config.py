@@ -69,6 +69,7 @@ def test_an_override_means_what_was_typed(read, override, key, value):
     [
         ("model.hiden=3", "model.hiden is not a setting. Did you mean model.hidden?"),
         ("modle.hidden=3", "modle is not a setting. Did you mean model?"),
+        ("steps=3", "steps is not a setting. Did you mean train.steps?"),
         ("train.lr=3", "train.lr is not a setting. Did you mean optimizer.lr?"),
         ("data.train=[{path: a, wieght: 2}]", "Did you mean data.train.0.weight?"),
         ("schedule.zzz=1", "The choices are schedule.kind, schedule.warmup_steps"),
