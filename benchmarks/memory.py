@@ -48,6 +48,8 @@ def run(options: Options) -> Iterator[Result]:
 
     has_fp8 = precision != "fp32" and (not on_gpu or torch.cuda.get_device_capability(device) >= (8, 9))
     chosen = {name: each for name, each in SETTINGS.items() if has_fp8 or "fp8_activations" not in each}
-    seconds = race({f"{OURS}, {name}": stepper(MemorySettings(**each)) for name, each in chosen.items()}, device)
+    seconds = race(
+        {f"{OURS}, {name}": stepper(MemorySettings(**each)) for name, each in chosen.items()}, device, rounds=30
+    )
     notes = {name: f"{time / seconds[f'{OURS}, nothing'] - 1:+.1%}" for name, time in seconds.items()}
     yield Result(f"hidden {config.model.hidden}, {length} tokens", seconds, length, "tokens/s", notes)

@@ -16,6 +16,7 @@ from benchmarks.ranks import run_ranks
 from megatron_ernie.cli.evaluate import evaluate
 from megatron_ernie.training import progress
 from tests.data.support import write_jsonl
+from tests.support.peers import megatron_indexed_dataset
 from tests.support.training import read_metrics
 
 SUMS = [{"prompt": f"{a}+{b}=?", "answer": str(a + b)} for a, b in product(range(0, 5, 2), range(5))]
@@ -63,7 +64,7 @@ def test_bits_per_byte_are_transformers_bits_over_the_utf8_bytes(measure, peer, 
     elif name == "a.parquet":
         pyarrow.parquet.write_table(pyarrow.table({"body": texts}), path)
     else:
-        builders = pytest.importorskip("megatron.core.datasets.indexed_dataset")
+        builders = megatron_indexed_dataset()
         builder = builders.IndexedDatasetBuilder(str(path.with_suffix(".bin")), np.uint16)
         for ids in documents:
             builder.add_document(torch.tensor(ids[1:]), [len(ids) - 1])

@@ -1,5 +1,4 @@
 import struct
-import warnings
 from itertools import pairwise
 
 import numpy as np
@@ -8,13 +7,12 @@ import torch
 
 from megatron_ernie.errors import UserError
 from tests.data.support import END, CharacterTokenizer, corpus, first_epoch, index, steps_of, validation, write_jsonl
+from tests.support.peers import megatron_indexed_dataset
 
 
 @pytest.fixture(scope="module")
 def peer():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return pytest.importorskip("megatron.core.datasets.indexed_dataset")
+    return megatron_indexed_dataset()
 
 
 @pytest.fixture

@@ -62,11 +62,11 @@ def metrics(folder):
 def test_a_codec_learns_to_keep_the_pitch_and_each_level_helps(tmp_path):
     pitches = (100, 140, 200, 280)
     sounds = [vowel(hertz, 0.24, formant) for hertz in pitches for formant in (400, 1200)]
-    changes = {"steps": 250, "global_batch": 8, "width": 32, "lr": 5e-3, "waveform_share": 0.02, "valid_every": 250}
-    changes |= {"codebook_size": 32, "phase_iterations": 16, "variants": 8, "checkpoint_every": 250}
+    changes = {"steps": 700, "global_batch": 8, "width": 32, "lr": 5e-3, "waveform_share": 0.02, "valid_every": 700}
+    changes |= {"codebook_size": 32, "phase_iterations": 16, "variants": 8, "checkpoint_every": 700}
     codec = train(World(), tmp_path, recordings(tmp_path, sounds), changes)
     last = metrics(tmp_path)[-1]
-    assert last["valid/spectral_error/2"] < last["valid/spectral_error/1"]
+    assert last["valid/spectral_error/2"] < 0.97 * last["valid/spectral_error/1"]
     heard = [pitch(codec.decode(codes)) for codes in codec.encode(sounds)]
     assert np.abs(heard - 12 * np.log2(np.repeat(pitches, 2))).mean() < 2  # Semitones. One pitch for all misses by 6.
 

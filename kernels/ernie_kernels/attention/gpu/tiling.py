@@ -16,7 +16,7 @@ _HOPPER = {
 }
 _A100 = {
     64: {"forward": (128, 64, 4, 3), "grad_q": (128, 64, 8, 3), "grad_kv": (128, 64, 8, 3)},
-    128: {"forward": (128, 64, 8, 3), "grad_q": (128, 32, 8, 3), "grad_kv": (128, 32, 8, 3)},
+    128: {"forward": (128, 64, 8, 3), "grad_q": (128, 32, 8, 3), "grad_kv": (128, 16, 8, 3)},
     256: {"forward": (64, 32, 8, 3), "grad_q": (32, 32, 8, 3), "grad_kv": (32, 32, 8, 3)},
 }
 # These fit in 99 KiB of shared memory, which every card since Ampere has.

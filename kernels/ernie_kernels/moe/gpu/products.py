@@ -101,11 +101,12 @@ def _project_back(
         opening = tl.sigmoid(gate)
         silu = gate * opening
         tl.store(grad_routing_parts + slots.to(tl.int64) * product.blocks + block, tl.sum(grad * (silu * up), 1), live)
-        store_block(activations, activation_scales, rows, live, block, WIDTH, silu * up * weight)
         grad *= weight
-        store_block(grad_hidden, grad_hidden_scales, 2 * rows + 1, live, block, WIDTH, grad * silu)
+        # In this order, each store frees the registers of one tile.
         grad_gate = grad * up * (opening + silu * (1 - opening))
         store_block(grad_hidden, grad_hidden_scales, 2 * rows, live, block, WIDTH, grad_gate)
+        store_block(grad_hidden, grad_hidden_scales, 2 * rows + 1, live, block, WIDTH, grad * silu)
+        store_block(activations, activation_scales, rows, live, block, WIDTH, silu * up * weight)
 
 
 def project_back(
