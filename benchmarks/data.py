@@ -51,7 +51,7 @@ SEQ_LEN, SEQUENCES = 8192, 8
 HUGE_SHARDS, HUGE_TOKENS, HUGE_DOCUMENT = 10_000, 2 * 10**12, 1000
 OPEN_FILES = 256
 MOSTLY_MEDIA = dict(zip(CLASSES, (24, 7, 6, 3, 22, 35, 3, 0, 0), strict=True))
-"""A mixture like that of examples/tiny.yaml. Unweighted, three quarters of the positions here are text."""
+"""Three quarters media. Unweighted, three quarters of the positions here are text."""
 
 
 def run(options: Options) -> Iterator[Result]:
