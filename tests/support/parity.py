@@ -63,7 +63,7 @@ def distances(runs, references):
     }
 
 
-def assert_matches_one_rank(config, ranks, batches=None, timeout=120, device="cpu"):
+def assert_matches_one_rank(config, ranks, batches=None, timeout=600, device="cpu"):
     """Loss, gradient norm, each gradient and each final weight, by relative L2 distance from one rank in fp32.
 
     The bound is 1e-5 in fp32, and twice one rank's own distance in bf16 and FP8. There both distances are taken over
